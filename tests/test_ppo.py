@@ -1,0 +1,159 @@
+"""The mathematics, against TRL's numbers, defining sums and hand-checkable cases."""
+
+import copy
+import math
+
+import pytest
+import torch
+from conftest import ROOT, read_json
+from torch import tensor
+from torch.testing import assert_close
+
+import ppo
+import reward
+
+ALGOS = ["ppo", "reinforce", "grpo"]
+
+
+def random_batch(seed, count):
+    torch.manual_seed(seed)
+    return torch.arange(7) < torch.randint(1, 8, (6, 1)), *torch.randn(count, 6, 7)
+
+
+# Random inputs, and what trl 0.11.4 computes from them in float64.
+@pytest.mark.parametrize("case", read_json(ROOT / "tests/trl_0_11_4.json"))
+def test_same_numbers_as_trl(case):
+    g = {k: tensor(v, dtype=torch.float64) if isinstance(v, list) else v for k, v in case["given"].items()}
+    mask, controller = g["mask"], {name: g[name] for name in ("target", "episodes", "horizon")}
+    rewards = reward.kl_penalized_rewards(g["scores"], g["old_logprobs"], g["ref_logprobs"], mask, kl_coef=g["kl_coef"])
+    advantages, returns = ppo.gae(rewards, g["old_values"], mask, gamma=g["gamma"], lam=g["lam"])
+    whitened = ppo.whiten(advantages, mask)
+    ours = dict(
+        rewards=rewards, advantages=advantages, returns=returns, whitened=whitened,
+        policy_loss=ppo.policy_loss(g["logprobs"], g["old_logprobs"], whitened, mask, clip=g["clip"]),
+        value_loss=ppo.value_loss(g["values"], g["old_values"], returns, mask, clip=g["clip"]),
+        next_kl_coef=reward.adapt_kl_coef(g["kl_coef"], g["kl"], **controller),
+    )  # fmt: skip
+    for name, expected in case["expected"].items():
+        assert_close(torch.as_tensor(ours[name]).double(), tensor(expected, dtype=torch.float64), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_gae_is_its_defining_sum(seed):
+    mask, rewards, values = random_batch(seed, 2)
+    gamma, lam = torch.rand(2).tolist()
+    advantages, returns = ppo.gae(rewards, values, mask, gamma=gamma, lam=lam)
+    for row, n in enumerate(mask.sum(1).tolist()):
+        v = values[row, :n].tolist() + [0]
+        deltas = [rewards[row, t].item() + gamma * v[t + 1] - v[t] for t in range(n)]
+        sums = [sum((gamma * lam) ** k * delta for k, delta in enumerate(deltas[t:])) for t in range(n)]
+        assert advantages[row].tolist() == pytest.approx(sums + [0] * (7 - n), abs=1e-5)
+    assert_close(returns, advantages + values * mask)
+
+
+@pytest.mark.parametrize("garbage", [math.nan, math.inf, 1e9])
+@pytest.mark.parametrize("seed", range(5))
+def test_garbage_under_the_mask_changes_nothing(seed, garbage):
+    def everything(mask, a, b, c):
+        a = a.clone().requires_grad_()
+        losses = ppo.policy_loss(a, b, c, mask, clip=0.2), ppo.value_loss(a, b, c, mask, clip=0.2)
+        tasks = torch.arange(6) // 2
+        return [
+            losses, torch.autograd.grad(sum(losses), a), ppo.whiten(b, mask), ppo.explained_variance(b, c, mask),
+            reward.kl_penalized_rewards(torch.ones(6), b, c, mask, kl_coef=0.1),
+            [ppo.estimate_advantages(algo, b, c, mask, tasks, gamma=0.9, lam=0.8, group_size=2) for algo in ALGOS],
+        ]  # fmt: skip
+
+    mask, *clean = random_batch(seed, 3)
+    assert_close(everything(mask.long(), *(x.where(mask, garbage) for x in clean)), everything(mask, *clean))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: ppo.whiten(x, torch.ones(2, 1)),
+        lambda x: ppo.whiten(x[0], x[0]),
+        lambda x: ppo.whiten(x, x / 2),
+        lambda x: ppo.gae(x, x[:1], x, gamma=1, lam=1),
+        lambda x: ppo.policy_loss(x, x, x[:, :1], x, clip=0.2),
+        lambda x: ppo.value_loss(x[..., None], x, x, x, clip=0.2),
+        lambda x: ppo.estimate_advantages("grpo", x, x, x, x[:, 0], gamma=1, lam=1, group_size=3),
+        lambda x: ppo.estimate_advantages("dpo", x, x, x, x[:, 0], gamma=1, lam=1),
+        lambda x: reward.kl_penalized_rewards(x[:, :1], x, x, x, kl_coef=0.1),
+        lambda x: reward.kl_penalized_rewards(x[:, 0], x, x, x, kl_coef=x[0]),
+        lambda x: reward.kl_penalized_rewards(x[:, 0], x, x, x * 0, kl_coef=0.1),
+        lambda x: reward.early_credit(x, x, every=1),
+        lambda x: reward.task_reward(x, ["positive", "positive"]),
+    ],
+)
+def test_broken_contracts_are_refused(call):
+    with pytest.raises(ValueError):
+        call(torch.ones(2, 3))
+
+
+def test_reward_lands_on_the_last_real_token():
+    mask, log_ratio = tensor([[1, 1, 1, 0, 0]]), tensor([[0.5, -0.5, 1, 9, 9]])
+    rewards = reward.kl_penalized_rewards(tensor([2.0]), log_ratio, torch.zeros(1, 5), mask, kl_coef=0.2)
+    assert_close(rewards, tensor([[-0.1, 0.1, 1.8, 0, 0]]))
+    advantages, _ = ppo.gae(rewards, tensor([[0.5, 0.4, 0.3, 99, 99]]), mask, gamma=1, lam=0.95)
+    assert_close(advantages, tensor([[1.15375, 1.425, 1.5, 0, 0]]))
+
+
+@pytest.mark.parametrize("ratio, advantage, loss", [(100, -1, 100), (100, 1, -1.2), (0.5, -1, 0.8), (0.5, 1, -0.5)])
+def test_clipping(ratio, advantage, loss):
+    logprobs = tensor([[math.log(ratio), 100.0]], requires_grad=True)
+    ours = ppo.policy_loss(logprobs, torch.zeros(1, 2), torch.full((1, 2), advantage), tensor([[1, 0]]), clip=0.2)
+    assert ours.item() == pytest.approx(loss)
+    assert torch.autograd.grad(ours, logprobs)[0].isfinite().all()
+
+
+def test_a_lone_token_whitens_to_zero():
+    assert ppo.whiten(tensor([[3.0, 5.0]]), tensor([[1, 0]])).tolist() == [[0, 0]]
+
+
+def test_how_the_three_algorithms_estimate():
+    rewards, values = tensor([[0.0, 2], [0, 4], [0, 100], [0, 300]]), tensor([[1.0, 1]] * 4)
+    mask, tasks = torch.ones(4, 2), tensor([0, 0, 1, 1])
+
+    def estimate(algo):
+        return ppo.estimate_advantages(algo, rewards, values, mask, tasks, gamma=0.5, lam=0, group_size=2)
+
+    assert_close(estimate("ppo")[0][:2], ppo.whiten(tensor([[-0.5, 1], [-0.5, 3]]), mask[:2]))
+    assert_close(estimate("reinforce")[1], tensor([[1.0, 2], [2, 4], [50, 100], [150, 300]]))
+    assert_close(estimate("reinforce")[0][2:], ppo.whiten(tensor([[50.0, 100], [150, 300]]), mask[2:]))
+    assert_close(estimate("grpo")[0], tensor([[-1, -1], [1, 1]] * 2) * 0.5**0.5, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("algo", ALGOS)
+def test_the_bandit_is_solved(algo, seed):
+    assert ppo.solve_bandit(algo, seed=seed) == pytest.approx(0.731, abs=0.02)
+
+
+@pytest.mark.parametrize("shift, extra", [(math.log(101), 0.0), (0.0, math.nan)])
+def test_a_skipped_update_leaves_weights_and_adam_alone(shift, extra):
+    weight, zeros, ones = torch.zeros(2, 3, requires_grad=True), torch.zeros(2, 3), torch.ones(2, 3)
+    optimizer = torch.optim.Adam([weight], fused=True)
+
+    def update(shift, extra):
+        def forward(rows):
+            return weight[rows] + shift, zeros, extra * weight.sum()
+
+        return ppo.update(forward, optimizer, zeros, zeros, ones, zeros, ones, minibatch_size=2, max_ratio=100)
+
+    assert update(0, 0)["skipped"] == 0
+    before = copy.deepcopy((weight, optimizer.state_dict()["state"]))
+    assert update(shift, extra)["skipped"] == 1
+    assert_close((weight, optimizer.state_dict()["state"]), before, atol=0, rtol=0)
+
+
+def test_each_epoch_visits_every_row_in_a_new_order():
+    weight, x, seen = torch.zeros(1, requires_grad=True), torch.ones(10, 1), []
+
+    def forward(rows):
+        seen.extend(rows.tolist())
+        return x[rows] + weight, x[rows], torch.zeros(())
+
+    generator = torch.Generator().manual_seed(0)
+    ppo.update(forward, torch.optim.SGD([weight]), x, x, x, x, x, minibatch_size=4, epochs=2, generator=generator)
+    assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10)) and seen[:10] != seen[10:]
