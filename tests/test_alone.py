@@ -1,0 +1,67 @@
+"""Each file copied alone, and the project installed."""
+
+import ast
+import os
+import shutil
+import sysconfig
+
+import pytest
+from conftest import ROOT, TEXTS, python, read_json
+
+
+def alone(name, folder, *args):
+    result = python(shutil.copy(ROOT / name, folder), *args, cwd=folder)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split("\n")[:-1]
+
+
+def test_data(tmp_path, parts):
+    assert alone("data.py", tmp_path, parts["data"], "--model", parts["model"]) == [" " + text for text in TEXTS[:20]]
+
+
+def test_model(tmp_path, finished):
+    lines = alone("model.py", tmp_path, finished, "This film")
+    assert [line.partition(" This film")[0] for line in lines] == ["[negative]", "[neutral]", "[positive]"]
+
+
+def test_reward(tmp_path, parts):
+    lines = alone("reward.py", tmp_path, "a good film", "--reward-model", parts["reward_model"])
+    negative, neutral, positive = (float(line.split()[1]) for line in lines)
+    assert negative == -positive != 0 and neutral == pytest.approx(4 - 2 * abs(positive), abs=1e-3)
+
+
+def test_ppo(tmp_path):
+    assert [float(line.split()[-1]) for line in alone("ppo.py", tmp_path)] == pytest.approx([0.731] * 4, abs=0.02)
+
+
+def test_plot_without_torch(tmp_path, finished):
+    shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("*.png"))
+    (tmp_path / "torch.py").write_text("raise ImportError")
+    assert len(alone("plot.py", tmp_path, "run")) == 3
+    assert (tmp_path / "run/tokens.png").read_bytes() == (finished / "tokens.png").read_bytes()
+
+
+def test_only_train_imports_the_others():
+    ours = {path.stem for path in ROOT.glob("*.py")}
+    for name in ours - {"train"}:
+        nodes = list(ast.walk(ast.parse((ROOT / f"{name}.py").read_bytes())))
+        imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+        assert not ours & (imported | {node.module for node in nodes if isinstance(node, ast.ImportFrom)})
+
+
+def test_the_installed_command_trains_from_any_folder(tmp_path, flags):
+    source, prefix, elsewhere = (tmp_path / name for name in ("source", "prefix", "elsewhere"))
+    (source / "runs").mkdir(parents=True)
+    for file in filter(os.path.isfile, ROOT.glob("[!.]*")):
+        shutil.copy(file, source)
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed"]
+    python("-m", "pip", "install", *offline, "--prefix", prefix, source, check=True)
+    elsewhere.mkdir()
+    (elsewhere / "model.py").write_text("raise ImportError('the user has a model.py too')")
+    packages = next(prefix.rglob("train.py")).parent
+    command = next(prefix.glob(f"**/{os.path.basename(sysconfig.get_path('scripts'))}/sentiment-ppo*"))
+    result = python(command, *flags(data=None), cwd=elsewhere, env=os.environ | {"PYTHONPATH": str(packages)})
+    assert result.returncode == 0, result.stderr
+    assert read_json(next(elsewhere.glob("runs/*/config.json")))["data"].endswith(
+        os.path.join("sentiment-ppo", "prompts.txt")
+    )

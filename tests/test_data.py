@@ -1,0 +1,113 @@
+import collections
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from conftest import ROOT, TEXTS, make_tokenizer
+
+import data
+
+CELLS = ["NA", "007", 'Long, "slow"; café', "null", "1.50"]
+QUOTED = ["NA", "007", '"Long, ""slow""; café"', "null", "1.50"]
+FILES = {
+    "r[1].txt": "\n".join(CELLS),
+    "windows.TXT": "\ufeff" + "\r\n\r\n \r\n".join(CELLS),
+    "clean.csv": "id,text\n" + "".join(f"1,{cell}\n" for cell in QUOTED),
+    "excel.CSV": "\ufeffMy reviews, with text;\r\n\r\nid; Text \r\n" + "".join(f"1;{c}\r\n;\r\n2\r\n" for c in QUOTED),
+    "one-column.csv": "text\n" + "\n".join(CELLS),
+    "one-quoted-column.csv": '"TEXT"\n' + "\n".join(QUOTED),
+    "tabs.tsv": "text\tid\n" + "".join(f"{cell}\t1\n" for cell in CELLS),
+    "strings.json": json.dumps(CELLS),
+    "columns.json": json.dumps({"id": [1], "text": CELLS}),
+    "rows.json": json.dumps([{"Text": cell} for cell in [None, "", *CELLS]]),
+    "rows.jsonl": "\n\n".join(json.dumps({"text": cell}) for cell in CELLS[:-1]) + '\n{}\n{"text": 1.50}',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_cell_stays_the_text_it_was(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name].encode())
+    assert list(data.read_texts(str(tmp_path / name))) == CELLS
+
+
+def test_parquet_and_another_column(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"id": range(6), " Review": [None, *CELLS]}), tmp_path / "a.parquet")
+    assert list(data.read_texts(str(tmp_path / "a.parquet"), "review")) == CELLS
+
+
+def test_a_cell_may_be_long_and_span_lines(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b'id,text\r\n1,"a\r\n' + b"b" * 200_000 + b'"\r\n')
+    assert list(data.read_texts(str(tmp_path / "a.csv"))) == ["a\n" + "b" * 200_000]
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.txt", "café".encode("cp1252"), "save it as UTF-8"),
+        ("a.txt", "film".encode("utf-16-le"), "save it as UTF-8"),
+        ("a.csv", "text\nfilm".encode("utf-16"), "save it as UTF-8"),
+        ("a.csv", "text\nfilm".encode("utf-16-le"), "save it as UTF-8"),
+        ("a.csv", b"My title\nid;review\n1;film", "'id', 'review'.*--text-column"),
+        ("a.csv", b"id,review\n1,a film, a plot, a cast", "'id', 'review'"),
+        ("a.csv", b"text,id\nGood, but slow,1", "line 2: more cells"),
+        ("a.csv", b'text,id\n"Good,1\nBad,2', "line 3"),
+        ("a.csv", b"", "no column"),
+        ("a.jsonl", b'{"review": "film"}', "'review'"),
+        ("a.jsonl", b'"film"\n{broken', "line 2 is not JSON"),
+        ("a.json", b'[{"text": ["film"]}]', "not text"),
+        ("a.parquet", b"film", "a.parquet"),
+        ("a.xlsx", b"PK", "save it as one of"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        list(data.read_texts(str(tmp_path / name)))
+
+
+def test_a_file_over_the_limit_is_refused_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr(data, "MAX_BYTES", 3)
+    (tmp_path / "a.txt").write_bytes(b"\xff" * 4)
+    with pytest.raises(ValueError, match="limit"):
+        next(data.read_texts(str(tmp_path / "a.txt")))
+
+
+def test_a_prompt_is_the_first_tokens_or_all_of_a_short_text():
+    tokenizer = make_tokenizer(bos=True)
+    prompts = data.make_prompts(["This film was dull" * 1000, "My"], tokenizer, tokens=3)
+    assert tokenizer.batch_decode(list(prompts)) == [" This film was", " My"]
+
+
+def test_no_prompt_is_on_both_sides_and_the_order_does_not_matter():
+    tokenizer = make_tokenizer()
+    prompts = list(data.make_prompts(TEXTS, tokenizer, tokens=2))  # 12 openings, 3 times each
+    training, held_out = data.split_prompts(prompts, tokenizer, held_out=100)
+    assert (len(training), len(held_out)) == (30, 2) and not any(prompt in training for prompt in held_out)
+    assert data.split_prompts(prompts[::-1], tokenizer, held_out=100)[1] == held_out
+
+
+@pytest.mark.parametrize("size, group", [(64, 1), (2, 1), (64, 8)])
+def test_tasks_get_equal_shares(size, group):
+    batches = [data.draw_batch([[1], [2]], tasks=3, size=size, group_size=group, seed=0, step=n) for n in range(3)]
+    for batch in batches:
+        counts = [sum(task == n for task, _ in batch) for n in range(3)]
+        assert sum(counts) == size and max(counts) - min(counts) <= group
+        assert all(batch[i] == batch[i - i % group] for i in range(size))
+    assert set(collections.Counter(task for batch in batches for task, _ in batch).values()) == {size}
+
+
+@pytest.mark.parametrize("bos", [False, True])
+def test_a_query_is_what_the_plain_tokenizer_makes_of_its_text(bos):
+    tokenizer = make_tokenizer(bos)
+    controls = [data.encode_control(task, tokenizer) for task in ("positive", "negative", None)]
+    prompt = next(data.make_prompts(["This film"], tokenizer, tokens=5))
+    queries = data.make_queries([(n, prompt) for n in range(3)], controls)
+    for query, text in zip(queries, ["[positive] This film", "[negative] This film", " This film"], strict=True):
+        ids = tokenizer.encode(text)
+        assert query.tolist() == [-1] * (len(query) - len(ids)) + ids
+
+
+def test_the_built_in_openings_are_distinct():
+    openings = list(data.read_texts(str(ROOT / "prompts.txt")))
+    assert len({tuple(text.split()[:5]) for text in openings}) == len(openings) > 950

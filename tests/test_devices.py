@@ -1,0 +1,110 @@
+"""Two processes on loopback, and GPUs where there are any."""
+
+import os
+import socket
+import sys
+
+import pytest
+import torch
+from conftest import ROOT, metrics_of, python, read_json, save_lm
+from torch.testing import assert_close
+
+import train
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+# Records each gradient of a run. In step 2 the last process alone meets a spike.
+RECORDER = """
+import sys, torch, train
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+gradients, step, forward = [], train.Trainer.step, train.model.Policy.forward
+
+def spiked_step(self, number):
+    spike = 50 * (number == 2 and train.run.rank() == train.run.processes() - 1)
+    self.policy.forward = lambda *x: (lambda logprobs, states: (logprobs + spike, states))(*forward(self.policy, *x))
+    return step(self, number)
+
+def record(optimizer, *_):
+    gradients.append(torch.cat([p.grad.flatten() for group in optimizer.param_groups for p in group["params"]]))
+
+train.Trainer.step, train.plot.draw_run = spiked_step, print
+register_optimizer_step_pre_hook(record)
+train.main(sys.argv[2:])
+torch.save(gradients, f"{sys.argv[1]}{train.run.rank()}.pt")
+"""
+FRAGILE = """
+import os
+
+def fragile(tasks, **_):
+    assert os.environ["RANK"] == "0" or len(tasks) < 6  # the second process fails in its first step
+    return [1] * len(tasks)
+"""
+
+
+def torchrun(*args):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    return python(*launch, *args, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)})
+
+
+@linux
+def test_two_processes_compute_the_gradient_of_one_and_skip_together(tmp_path, flags):
+    (tmp_path / "record.py").write_text(RECORDER)
+    # Responses of unequal length, a process without some task, and a last minibatch of one row.
+    lm = save_lm(tmp_path / "lm", eos_token_id=list(range(60)))
+    options = flags(model=lm, stop_at_eos=True, steps=3, batch_size=5, minibatch_size=4, lr=1e-6, max_grad_norm="inf")
+    two = torchrun(tmp_path / "record.py", tmp_path / "two", *options, "--out", tmp_path / "b")
+    assert two.returncode == 0, two.stderr
+    alone = os.environ | {"PYTHONPATH": str(ROOT)}
+    python(tmp_path / "record.py", tmp_path / "one", *options, "--out", tmp_path / "a", env=alone, check=True)
+    one, first, second = (torch.load(tmp_path / name) for name in ("one0.pt", "two0.pt", "two1.pt"))
+    assert len(one) == 4
+    assert_close(first, second, atol=0, rtol=0)
+    assert_close(first, one, atol=1e-4, rtol=1e-3)
+    assert [row["skipped"] for row in metrics_of(tmp_path / "b")] == [0, 2, 0]
+    assert two.stdout.count("The best sample") == 1
+
+
+@linux
+def test_one_process_failing_ends_both(tmp_path, flags):
+    (tmp_path / "mine.py").write_text(FRAGILE)
+    result = torchrun(ROOT / "train.py", *flags(reward=f"{tmp_path}/mine.py:fragile", out=tmp_path / "run"))
+    assert result.returncode != 0 and "mine.py:fragile" in result.stderr
+    assert not (tmp_path / "run/eval.json").exists()
+
+
+GPUS = [
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")),
+    pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no Apple GPU")),
+]
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_a_gpu_step_matches_the_cpu(trainer, device):
+    assert trainer(device=device).step(1)[1] == pytest.approx(trainer().step(1)[1], abs=0.02)
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_a_whole_run_on_a_gpu_in_its_own_precision(tmp_path, flags, device):
+    train.main(flags(device=device, precision=None, out=tmp_path, save_every=1))
+    assert read_json(tmp_path / "config.json")["device"] == device
+    assert [row["updates"] for row in metrics_of(tmp_path)] == [2, 2]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
+def test_cuda_reports_no_wait_while_sampling(trainer):
+    policy, noise = trainer(device="cuda").policy, torch.rand(2, 5, device="cuda")
+    queries = torch.ones(2, 3, dtype=torch.long, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert policy.sample(queries, queries[:, 0], noise)[0].shape == (2, 5)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_two_gpus(tmp_path, flags):
+    result = torchrun(ROOT / "train.py", *flags(device="cuda", out=tmp_path))
+    assert result.returncode == 0 and len(metrics_of(tmp_path)) == 2, result.stderr

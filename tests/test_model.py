@@ -1,0 +1,195 @@
+import pytest
+import torch
+import transformers
+from conftest import fails, save_classifier, save_lm
+from torch import tensor
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import model
+
+QUERIES, TASKS = tensor([[-1, -1, -1, 40, 41], [50, 51, 52, 53, 54]]), tensor([0, 1])
+ARCHITECTURES = {
+    "gpt2": {},
+    "llama": dict(tie_word_embeddings=False),
+    "qwen2": {},
+    "gemma2": dict(final_logit_softcapping=2.0, sliding_window=4),
+    "granite": dict(logits_scaling=4.0),
+    "opt": dict(word_embed_proj_dim=16, ffn_dim=64, init_std=0.2),
+    "gpt_neox": {},
+    "bloom": {},
+    "mamba": {},
+}
+
+
+def policy_from(name, **options):
+    return model.Policy(model.load_lm(name)[0], 2, **options)
+
+
+def noise(*shape):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0))
+
+
+def plain_logprobs(lm, query, response):
+    logits = lm(input_ids=torch.cat([query[query >= 0], response])[None]).logits[0, -len(response) - 1 : -1]
+    return logits.log_softmax(1).gather(1, response[:, None])[:, 0]
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_cached_padded_sampling_is_the_plain_model_on_each_row_alone(tmp_path, kind):
+    name = save_lm(tmp_path / "lm", kind, initializer_range=0.2, **ARCHITECTURES[kind])
+    policy, plain = policy_from(name), transformers.AutoModelForCausalLM.from_pretrained(name)
+    torch.nn.init.normal_(policy.value_head.weight)
+    responses, logprobs, values = policy.sample(QUERIES, TASKS, noise(2, 6))
+    again, states = policy(QUERIES, responses)
+    assert_close((again, policy.values(states, TASKS)), (logprobs, values), atol=1e-4, rtol=1e-4)
+    for row in range(2):
+        assert_close(logprobs[row], plain_logprobs(plain, QUERIES[row], responses[row]), atol=1e-4, rtol=0)
+
+    policy.export(tmp_path / "out", model.load_lm(name)[1], tokens=6, stop_at=[])
+    exported, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(info.values())
+    assert_close(exported.state_dict(), plain.state_dict(), atol=0, rtol=0)
+
+
+def test_tokens_come_from_the_very_distribution_that_is_scored(parts):
+    def fixed(probabilities):
+        policy = policy_from(parts["model"])
+        policy.lm.lm_head.register_forward_hook(lambda _, x, y: tensor(probabilities).log().expand(*y.shape[:2], 3))
+        return policy
+
+    queries = torch.zeros(2000, 1, dtype=torch.long)
+    responses, logprobs, _ = fixed([0.9, 0.05, 0.05]).sample(queries, queries[:, 0], noise(2000, 10))
+    assert (logprobs - fixed([0.2, 0.4, 0.4])(queries, responses)[0]).mean().item() == pytest.approx(1.146, abs=0.025)
+    assert responses.eq(0).float().mean().item() == pytest.approx(0.9, abs=0.01)  # token 0 is end-of-text
+
+
+def test_no_token_is_out_of_reach(parts):
+    grid = torch.linspace(0, 1 - 1e-7, 3000)[:, None]
+    policy = policy_from(parts["model"])
+    tokens = policy.sample(QUERIES[1:].expand(3000, 5), torch.zeros(3000, dtype=torch.long), grid)[0]
+    assert len(tokens.unique()) == policy.lm.config.vocab_size
+
+
+def test_bf16_keeps_probabilities_even_when_logits_lie_near_minus_110(parts):
+    def load():
+        lm = model.load_lm(parts["model"])[0]
+        lm.transformer.ln_f.weight.data[0], lm.transformer.ln_f.bias.data[0] = 0, 110
+        lm.lm_head.weight = torch.nn.Parameter(lm.lm_head.weight * 10)
+        lm.lm_head.weight.data[:, 0] = -1
+        return lm
+
+    policy, exact = model.Policy(load(), 2, bf16=True), model.Policy(load(), 2)
+    responses, logprobs, _ = policy.sample(QUERIES, TASKS, noise(2, 100))
+    for other in (policy, exact, model.Policy(load(), 2, bf16=True).freeze()):
+        error = (other(QUERIES, responses)[0] - logprobs).abs()
+        assert error.mean() < 0.02 and error.max() < 0.18
+    policy.lm.lm_head.weight.data = policy.original_output  # without the centring, it fails
+    assert (policy(QUERIES, responses)[0] - exact(QUERIES, responses)[0]).abs().mean() > 0.05
+
+
+def test_a_bf16_checkpoint_takes_small_steps(tmp_path, trainer):
+    t = trainer(model=save_lm(tmp_path, "llama", dtype=torch.bfloat16), precision="bf16")
+    weight = t.policy.lm.model.norm.weight
+    t.optimizer.param_groups[0]["lr"] = 1.41e-5
+    for _ in range(100):
+        weight.grad = torch.ones_like(weight)
+        t.optimizer.step()
+    assert weight[0].item() == pytest.approx(0.9986, abs=1e-4)
+
+
+def test_the_end_token_is_real_and_what_follows_is_not():
+    responses = tensor([[5, 0, 0], [5, 6, 7], [0, 5, 0], [5, 9, 5]])
+    assert model.response_mask(responses, [0, 9]).tolist() == [[1, 1, 0], [1, 1, 1], [1, 0, 0], [1, 1, 0]]
+    assert model.response_mask(responses, []).all()
+
+
+def test_every_end_token_counts(parts):
+    lm, tokenizer = model.load_lm(parts["model"])
+    lm.generation_config.eos_token_id = [7, 9]
+    assert model.end_tokens(lm, tokenizer) == [0, 7, 9]
+
+
+def test_only_the_recall_loss_reaches_the_language_model(parts):
+    policy = policy_from(parts["model"])
+    torch.nn.init.normal_(policy.value_head.weight)
+    states = torch.randn(2, 3, 32, requires_grad=True)
+    policy.values(states, TASKS).sum().backward()
+    assert states.grad is None
+    policy.recall_loss(states, TASKS, tensor([[1, 1, 0], [1, 0, 0]]).bool()).backward()
+    assert states.grad.any(2).tolist() == [[1, 1, 0], [1, 0, 0]]
+
+
+def test_calibration_standardizes_each_dimension(parts):
+    policy = policy_from(parts["model"])
+    policy.calibrate(QUERIES, noise(2, 20))
+    states = policy.standardize(policy(QUERIES, policy.sample(QUERIES, TASKS, noise(2, 20))[0])[1])
+    assert_close(torch.std_mean(states, (0, 1), correction=0), (torch.ones(32), torch.zeros(32)))
+
+
+def test_a_model_whose_cache_misleads_is_refused(tmp_path):
+    policy = policy_from(save_lm(tmp_path, initializer_range=0.5))
+    policy.lm.register_forward_pre_hook(
+        lambda _, a, k: (a, k | {"position_ids": None, "cache": None, "attention_mask": None}), with_kwargs=True
+    )
+    with pytest.raises(ValueError, match="cache"):
+        policy.calibrate(QUERIES, noise(2, 20))
+
+
+class Operations(TorchDispatchMode):
+    """Records each operation's name and result."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.seen.append((str(operation), result))
+        return result
+
+    def waits(self):
+        return sum(any(word in name for word in ("local_scalar", "nonzero", "equal")) for name, _ in self.seen)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_sampling_never_waits_for_the_device_and_uses_its_cache(tmp_path, kind):
+    policy, lengths = policy_from(save_lm(tmp_path, kind)), []
+    policy.lm.get_input_embeddings().register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape))
+    with Operations() as operations:
+        policy.sample(QUERIES, TASKS, noise(2, 4))
+    assert operations.waits() == 0
+    assert lengths == [(2, 5), (2, 1), (2, 1), (2, 1)]
+
+
+def test_a_step_has_no_wait_per_token_and_no_float64(trainer):
+    waits = []
+    for tokens in (3, 12):
+        t = trainer(response_tokens=tokens, score_every=0)
+        with Operations() as operations:
+            t.step(1)
+        waits.append(operations.waits())
+        assert not any(getattr(result, "dtype", None) == torch.float64 for _, result in operations.seen)
+    assert waits[0] == waits[1] > 0
+
+
+def test_the_largest_tensor_does_not_grow_with_the_batch(trainer):
+    largest = []
+    for size in (24, 240):
+        t = trainer(batch_size=size, score_every=0)
+        with Operations() as operations:
+            t.step(1)
+        largest.append(max(result.numel() for _, result in operations.seen if isinstance(result, torch.Tensor)))
+    assert largest[1] < 1.5 * largest[0]
+
+
+def test_models_that_cannot_continue_a_text_are_refused_by_name(tmp_path, flags):
+    assert "bert is an encoder (bert)" in fails(*flags(model=save_classifier(tmp_path / "bert")))
+    transformers.T5Config().save_pretrained(tmp_path / "t5")
+    assert "t5 is an encoder-decoder" in fails(*flags(model=tmp_path / "t5"))
+    save_lm(tmp_path / "mute")
+    for file in (tmp_path / "mute").glob("tokenizer*"):
+        file.unlink()
+    assert "no tokenizer" in fails(*flags(model=tmp_path / "mute"))
+    (tmp_path / "mute/model.safetensors").write_text("broken")
+    assert "can't load --model" in fails(*flags(model=tmp_path / "mute"))

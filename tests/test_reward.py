@@ -1,0 +1,131 @@
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from conftest import TEXTS, fails, make_tokenizer, save_classifier, save_lm
+from torch import tensor
+from torch.testing import assert_close
+
+import data
+import reward
+import run
+
+TASKS = ["negative", "neutral", "positive"]
+
+
+def scores(classifier, tasks=TASKS):
+    return [x.tolist() for x in classifier([" This film"] * len(tasks), [" was dull"] * len(tasks), tasks)]
+
+
+@pytest.mark.parametrize(
+    "z, rewards, hits",
+    [
+        (4.0, [-4, -4, 4], [0, 0, 1]),
+        (0.0, [0, 4, 0], [0, 1, 0]),
+        (1.0, [-1, 2, 1], [0, 0, 0]),
+        (-2.7266, [2.7266, -1.4532, -2.7266], [1, 0, 0]),  # the notebook's three sentences
+        (2.5570, [-2.5570, -1.1140, 2.5570], [0, 0, 1]),
+        (0.8563, [-0.8563, 2.2874, 0.8563], [0, 1, 0]),
+    ],
+)
+def test_task_rewards_and_hits(z, rewards, hits):
+    assert reward.task_reward(torch.full((3,), z), TASKS).tolist() == pytest.approx(rewards, abs=1e-5)
+    assert reward.task_hit(torch.full((3,), z), TASKS).tolist() == hits
+
+
+def test_an_unknown_task_is_an_error():
+    with pytest.raises(ValueError, match="happy"):
+        reward.task_reward(torch.zeros(1), ["happy"])
+
+
+@pytest.mark.parametrize("kl, expected", [(12, 0.201024), (6, 0.2), (3, 0.198976)])
+def test_kl_controller(kl, expected):
+    assert reward.adapt_kl_coef(0.2, kl, target=6, episodes=256, horizon=10000) == pytest.approx(expected)
+
+
+def test_early_credit_pays_each_change_where_it_shows():
+    mask, zeros = tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0], [1, 1, 0, 0, 0]]), torch.zeros(3, 5)
+    prefixes = tensor([[1.0, 3, 2, 7], [1, 3, 4, 4], [1, 3, 3, 3]])  # after 0, 2, 4 and 5 tokens
+    textbook = reward.kl_penalized_rewards(prefixes[:, -1], zeros, zeros, mask, kl_coef=0)
+    paid = textbook + reward.early_credit(prefixes, mask, every=2)
+    assert paid.tolist() == [[0, 2, 0, -1, 5], [0, 2, 1, 0, 0], [0, 2, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("every", range(1, 9))
+def test_early_credit_changes_a_total_only_by_the_prompts_score(every):
+    torch.manual_seed(every)
+    mask, prefixes = torch.arange(6) < torch.randint(1, 7, (20, 1)), torch.randn(20, -(-6 // every) + 1)
+    assert_close(reward.early_credit(prefixes, mask, every=every).sum(1), -prefixes[:, 0])
+
+
+def test_the_classifier_sees_no_control_and_no_special_token(trainer):
+    t, seen = trainer(), []
+    t.scorer.model.register_forward_pre_hook(lambda _, a, inputs: seen.append(inputs["input_ids"]), with_kwargs=True)
+    encode = t.tokenizer.encode
+    t.score([(2, encode(" This film"))], [encode(" was dull") + [t.tokenizer.eos_token_id]], 0)
+    assert [ids.tolist() for ids in seen] == [[t.scorer.tokenizer.encode(" This film was dull")]]
+
+
+def test_a_character_across_prompt_and_response_stays_whole():
+    tokenizer = make_tokenizer()
+    ids = tokenizer.encode(" This café")
+    assert data.decode([ids[:-1]], [ids[-1:]], tokenizer) == ([" This caf"], ["é"])
+
+
+@pytest.mark.parametrize(
+    "labels, logits",
+    [(["POSITIVE", "NEGATIVE"], [1.5, -9.0]), (["negative", "positive"], [-9.0, 1.5]), (["LABEL_0"], [1.5])],
+)
+def test_z_is_the_positive_class_by_name_or_the_only_output(tmp_path, labels, logits):
+    assert scores(reward.Classifier(save_classifier(tmp_path, labels, logits))) == [[-1.5, 1, 1.5], [0, 0, 1]]
+
+
+def test_unnamed_labels_need_the_flag(tmp_path, flags):
+    name = save_classifier(tmp_path, ["LABEL_0", "LABEL_1"], [2.0, -9.0])
+    assert "--positive-label" in fails(*flags(reward_model=name))
+    assert scores(reward.Classifier(name, positive_label="LABEL_0"))[0] == [-2, 0, 2]
+
+
+def test_three_classes_pay_log_probabilities(tmp_path):
+    labels = ["neutral", "positive", "Anger"]
+    rewards, hits = scores(reward.Classifier(save_classifier(tmp_path, labels, [2.0, 0.0, -1.0]), labels), labels)
+    assert rewards == pytest.approx([-0.1698, -2.1698, -3.1698], abs=1e-4) and hits == [1, 0, 0]
+
+
+def test_an_untrained_head_is_refused(tmp_path, flags):
+    assert "random" in fails(*flags(reward_model=save_classifier(tmp_path, head=False)))
+
+
+def test_a_long_text_loses_its_beginning_and_we_say_so_once(parts, capsys):
+    classifier = reward.Classifier(parts["reward_model"])
+    ending = " good" * 509 + " bad"
+    for _ in range(2):
+        assert_close(classifier.logits([" dull" * 90 + ending]), classifier.logits([ending]), atol=0, rtol=0)
+    assert capsys.readouterr().err.count("reads 512 tokens") == 1
+
+
+def test_a_gpt_style_classifier_without_padding_scores_alike_in_a_batch(tmp_path):
+    save_lm(tmp_path)
+    transformers.GPT2ForSequenceClassification.from_pretrained(tmp_path, num_labels=1).save_pretrained(tmp_path / "c")
+    make_tokenizer().save_pretrained(tmp_path / "c")
+    classifier = reward.Classifier(str(tmp_path / "c"))
+    assert_close(classifier.logits([" film", TEXTS[0]])[:1], classifier.logits([" film"]))
+
+
+@pytest.mark.parametrize(
+    "answer", ["[1.0]", "[float('nan')] * n", "['1'] * n", "1 / 0", "None", "[[1.0]] * n", "exit()"]
+)
+def test_a_misbehaving_reward_is_named(tmp_path, flags, answer):
+    (tmp_path / "mine.py").write_text(f"def judge(tasks, **_):\n    n = len(tasks)\n    return {answer}")
+    assert "mine.py:judge" in fails(*flags(reward=f"{tmp_path}/mine.py:judge", out=tmp_path / "run"))
+
+
+def test_collapse_is_measured_and_reported(capsys):
+    assert reward.distinct_2([[7] * 20]) == 1 / 19
+    assert reward.distinct_2([[1, 2, 3], [1, 2], [4]]) == 2 / 3
+    healthy = dict(reward=1, hit_rate=1, kl=1, distinct_2=0.9, perplexity=9)
+    samples = [dict(task="positive", prompt="", response=" good" * 20, reward=4)]
+    for after, warned in ((healthy, False), (healthy | {"distinct_2": 1 / 19}, True)):
+        run.report(Path("run"), {"positive": healthy}, {"positive": after}, samples)
+        assert ("collapse" in capsys.readouterr().out) == warned
