@@ -6,6 +6,7 @@ python data.py [SOURCE]    prints the first 20 prompts of a file or a hub data s
 import argparse
 import csv
 import hashlib
+import io
 import itertools
 import json
 import os
@@ -91,7 +92,7 @@ def read_texts(source: str, column: str = "text") -> Iterator[str]:
             if cell and not cell.isspace():
                 yield cell
     except UnicodeError:
-        raise ValueError(f'{source} is not UTF-8: save it as UTF-8 (in Excel, "CSV UTF-8")') from None
+        raise ValueError(f'{source} is not UTF-8, or holds NUL bytes: save it as UTF-8 (in Excel, "CSV UTF-8")') from None
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{source}: {error}") from error
 
@@ -190,6 +191,8 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=5)
     parser.add_argument("--text-column", default="text")
     args = parser.parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show every character
     transformers.logging.set_verbosity_error()
     if args.prompt_tokens < 1:
         sys.exit("error: --prompt-tokens must be at least 1")

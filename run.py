@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import errno
 import importlib.metadata
+import io
 import json
 import logging
 import math
@@ -404,6 +405,8 @@ def command_line() -> Iterator[None]:
     """Keep the libraries quiet, and end on one plain line when the cause is not a bug of ours."""
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or old .bin models are downloaded twice
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # on Linux, large CPU tensors then cost far fewer page faults
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show every character
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import io
 import math
 import shutil
 
@@ -222,6 +223,13 @@ def test_a_guard_that_skips_for_ever_stops_the_run(tmp_path, flags, monkeypatch)
 def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, flags, changes, cause):
     assert cause in fails(*flags(out=tmp_path / "run", **changes))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_sample_that_the_terminal_cannot_show_does_not_end_the_run(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    with run.command_line():
+        run.say(run.show(dict(reward=1, task="positive", prompt=" café", response="\x1b\n")))
+    assert terminal.buffer.getvalue().strip() == rb"+1.00 [positive] caf\xe9|\x1b\n"
 
 
 def test_a_run_is_never_overwritten(finished, flags):
