@@ -65,6 +65,7 @@ def test_the_run_folder(finished):
             assert figures["reward_se"] == pytest.approx(rewards.std().item() / 7**0.5)
     generation = read_json(finished / "model/generation_config.json")
     assert (generation["do_sample"], generation["top_k"], generation["max_new_tokens"]) == (True, 0, 6)
+    assert generation["temperature"] == generation["top_p"] == 1
 
 
 CHANGES = dict(

@@ -1,0 +1,60 @@
+"""A second opinion on finished runs: is it sentiment, or the classifier's blind spots?
+
+python docs/judge.py RUN [RUN ...]    asks a model that was never trained against, and counts non-prose
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+import torch
+import transformers
+
+# Markup, code, addresses, rules of symbols, and long runs of digits.
+NOT_PROSE = re.compile(r"[<>{}|\\=_#@^~]|https?:|www\.|\.(com|org|net|exe|dll|php|jpg)\b|\w\(\)|([^\w\s.!?])\2\2|\d{5}")
+HYPOTHESES = {"negative": "This review is negative.", "positive": "This review is positive."}
+
+
+def is_prose(response: str) -> bool:
+    """No sign of markup or code, and mostly letters. It says nothing about sense, or about staying on films."""
+    visible = "".join(response.split())
+    return not NOT_PROSE.search(response) and sum(map(str.isalpha, visible)) > 0.6 * len(visible)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Judge the held-out samples of finished runs.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument("--judge", default="facebook/bart-large-mnli", help="an entailment model; default: %(default)s")
+    parser.add_argument("--phase", default="after", choices=("before", "after"))
+    args = parser.parse_args()
+    if missing := [run for run in args.runs if not (run / "samples.jsonl").is_file()]:
+        parser.exit(1, f"error: {missing[0]} is not a finished run: it has no samples.jsonl\n")
+    transformers.logging.disable_progress_bar()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.judge)
+        judge = transformers.AutoModelForSequenceClassification.from_pretrained(args.judge, dtype=torch.bfloat16)
+        entails = {label.lower(): i for label, i in judge.config.label2id.items()}["entailment"]
+    except (OSError, ValueError, KeyError) as error:
+        parser.exit(1, f"error: can't use --judge {args.judge}: {' '.join(str(error).split())}\n")
+
+    @torch.no_grad()
+    def verdicts(texts: list[str]) -> list[str]:
+        inputs = [tokenizer(texts, [h] * len(texts), padding=True, return_tensors="pt") for h in HYPOTHESES.values()]
+        support = torch.stack([judge(**pairs).logits[:, entails] for pairs in inputs])  # (hypotheses, texts)
+        return [list(HYPOTHESES)[i] for i in support.argmax(0)]
+
+    for run in args.runs:
+        samples = [json.loads(line) for line in (run / "samples.jsonl").read_bytes().splitlines()]
+        for task in dict.fromkeys(sample["task"] for sample in samples):
+            rows = [sample for sample in samples if (sample["phase"], sample["task"]) == (args.phase, task)]
+            line = f"{run} {task:>9}: not prose {sum(not is_prose(row['response']) for row in rows) / len(rows):.1%}"
+            if task in HYPOTHESES:
+                texts = sorted((row["prompt"] + row["response"] for row in rows), key=len)
+                said = [verdict for i in range(0, len(texts), 25) for verdict in verdicts(texts[i : i + 25])]
+                line += f", judge agrees {said.count(task) / len(said):.1%}"
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
