@@ -92,7 +92,9 @@ def read_texts(source: str, column: str = "text") -> Iterator[str]:
             if cell and not cell.isspace():
                 yield cell
     except UnicodeError:
-        raise ValueError(f'{source} is not UTF-8, or holds NUL bytes: save it as UTF-8 (in Excel, "CSV UTF-8")') from None
+        raise ValueError(
+            f'{source} is not UTF-8, or holds NUL bytes: save it as UTF-8 (in Excel, "CSV UTF-8")'
+        ) from None
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{source}: {error}") from error
 

@@ -4,9 +4,24 @@ import ast
 import os
 import shutil
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from conftest import ROOT, TEXTS, python, read_json
+
+
+@pytest.fixture(scope="module")
+def printed(tmp_path_factory, parts, finished):
+    """The lines that each file prints when it runs alone in a folder."""
+    commands = {
+        "data.py": [parts["data"], "--model", parts["model"]],
+        "model.py": [finished, "This film"],
+        "reward.py": ["a good film", "--reward-model", parts["reward_model"]],
+        "ppo.py": [],
+    }
+    with ThreadPoolExecutor() as pool:
+        jobs = {name: pool.submit(alone, name, tmp_path_factory.mktemp("alone"), *commands[name]) for name in commands}
+    return lambda name: jobs[name].result()
 
 
 def alone(name, folder, *args):
@@ -15,23 +30,23 @@ def alone(name, folder, *args):
     return result.stdout.split("\n")[:-1]
 
 
-def test_data(tmp_path, parts):
-    assert alone("data.py", tmp_path, parts["data"], "--model", parts["model"]) == [" " + text for text in TEXTS[:20]]
+def test_data(printed):
+    assert printed("data.py") == [" " + text for text in TEXTS[:20]]
 
 
-def test_model(tmp_path, finished):
-    lines = alone("model.py", tmp_path, finished, "This film")
+def test_model(printed):
+    lines = printed("model.py")
     assert [line.partition(" This film")[0] for line in lines] == ["[negative]", "[neutral]", "[positive]"]
 
 
-def test_reward(tmp_path, parts):
-    lines = alone("reward.py", tmp_path, "a good film", "--reward-model", parts["reward_model"])
+def test_reward(printed):
+    lines = printed("reward.py")
     negative, neutral, positive = (float(line.split()[1]) for line in lines)
     assert negative == -positive != 0 and neutral == pytest.approx(4 - 2 * abs(positive), abs=1e-3)
 
 
-def test_ppo(tmp_path):
-    assert [float(line.split()[-1]) for line in alone("ppo.py", tmp_path)] == pytest.approx([0.731] * 4, abs=0.02)
+def test_ppo(printed):
+    assert [float(line.split()[-1]) for line in printed("ppo.py")] == pytest.approx([0.731] * 4, abs=0.02)
 
 
 def test_plot_without_torch(tmp_path, finished):

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -55,10 +56,11 @@ def test_two_processes_compute_the_gradient_of_one_and_skip_together(tmp_path, f
     # Responses of unequal length, a process without some task, and a last minibatch of one row.
     lm = save_lm(tmp_path / "lm", eos_token_id=list(range(60)))
     options = flags(model=lm, stop_at_eos=True, steps=3, batch_size=5, minibatch_size=4, lr=1e-6, max_grad_norm="inf")
-    two = torchrun(tmp_path / "record.py", tmp_path / "two", *options, "--out", tmp_path / "b")
-    assert two.returncode == 0, two.stderr
-    alone = os.environ | {"PYTHONPATH": str(ROOT)}
-    python(tmp_path / "record.py", tmp_path / "one", *options, "--out", tmp_path / "a", env=alone, check=True)
+    with ThreadPoolExecutor() as pool:
+        command = [tmp_path / "record.py", tmp_path / "one", *options, "--out", tmp_path / "a"]
+        alone = pool.submit(python, *command, env=os.environ | {"PYTHONPATH": str(ROOT)})
+        two = torchrun(tmp_path / "record.py", tmp_path / "two", *options, "--out", tmp_path / "b")
+    assert alone.result().returncode == two.returncode == 0, alone.result().stderr + two.stderr
     one, first, second = (torch.load(tmp_path / name) for name in ("one0.pt", "two0.pt", "two1.pt"))
     assert len(one) == 4
     assert_close(first, second, atol=0, rtol=0)

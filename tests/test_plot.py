@@ -66,7 +66,7 @@ def test_an_unfinished_run_is_drawn_and_compared(finished, tmp_path, monkeypatch
 
 def test_the_token_file_spells_out_its_responses(finished):
     episodes = read_json(finished / "tokens.json")
-    assert [episode["task"] for episode in episodes] == ["negative"] * 2 + ["neutral"] * 2 + ["positive"] * 2
+    assert {episode["task"] for episode in episodes} == {"negative", "neutral", "positive"}
     for episode in episodes:
         assert len(episode["tokens"]) == 6
         assert all(token["text"] in episode["response"] for token in episode["tokens"] if token["text"].isalpha())

@@ -165,6 +165,17 @@ def test_a_task_weight_scales_that_tasks_advantages(trainer):
     assert_close(weighted.estimate(batch)[0], plain.estimate(batch)[0] * torch.tensor([0, 1, 3])[batch.tasks, None])
 
 
+def test_the_trace_shows_the_extreme_advantages_and_what_made_them(trainer):
+    t = trainer(tasks="positive", score_every=0)
+    batch = t.step(2)[0]
+    batch.ref_logprobs = batch.logprobs - 2
+    episodes, advantages = t.trace(batch), t.estimate(batch)[0]
+    shown = [token["advantage"] for episode in episodes for token in episode["tokens"]]
+    assert (min(shown), max(shown)) == (advantages.min(), advantages.max())
+    assert [token["kl_penalty"] for token in episodes[0]["tokens"]] == pytest.approx([-2 * t.kl_coef] * 6, abs=1e-5)
+    assert [token["task_reward"] for token in episodes[0]["tokens"]] == [0] * 5 + [episodes[0]["reward"]]
+
+
 def test_embeddings_and_reference_never_change(trainer):
     t = trainer()
     before = {name: x.clone() for name, x in t.policy.lm.state_dict().items()}
