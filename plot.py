@@ -80,7 +80,8 @@ def tokens_figure(episodes: Rows) -> Figure:
     """Responses with each token coloured by its advantage, above what it earned and what was expected."""
     width, margin = 150, 11  # in characters
     lines = {"task_reward": "task reward", "kl_penalty": "KL penalty", "value": "value"}
-    shades = ScalarMappable(Normalize(-3, 3), "RdBu")
+    scale = Normalize(-3, 3)
+    shades = ScalarMappable(scale, "RdBu")
     figure = Figure()
     panel, y = figure.subplots(), 0.0
 
@@ -100,7 +101,7 @@ def tokens_figure(episodes: Rows) -> Figure:
                 for line, name in enumerate(lines.values(), 1):
                     write(0, y + line + 0.1, name, color="#666666", size=8)
             advantage = token["advantage"] or 0.0
-            shade = shades.cmap(shades.norm(advantage))
+            shade = shades.cmap(scale(advantage))
             panel.add_patch(Rectangle((x, y - 0.6), cell - 0.25, 1.2, color=shade, linewidth=0))
             write(x + cell / 2, y, text, ha="center", color="white" if abs(advantage) > 1.7 else "black")
             for line, name in enumerate(lines, 1):

@@ -180,12 +180,12 @@ def show_step(bar: tqdm, figures: dict[str, float], *, samples: list[dict[str, A
         say(show(sample))
     rewards = {name.removeprefix("reward/"): x for name, x in figures.items() if name.startswith("reward/")}
     parts = [f"{task} {x:+.2f}" for task, x in rewards.items() if not math.isnan(x)]
-    bar.set_postfix_str(", ".join([*parts, f"KL {figures['kl']:.1f}"]), refresh=False)
+    bar.set_postfix_str(", ".join([*parts, f"KL {figures['kl']:z.1f}"]), refresh=False)
     bar.update()
 
 
 def report(folder: Path, before: dict[str, Any], after: dict[str, Any], samples: list[dict[str, Any]]) -> None:
-    columns = {"reward": "+.2f", "hit_rate": ".0%", "kl": ".1f", "distinct_2": ".2f", "perplexity": ".0f"}
+    columns = {"reward": "+z.2f", "hit_rate": ".0%", "kl": "z.1f", "distinct_2": ".2f", "perplexity": ".0f"}
     width = max(len("held out"), *map(len, after))
     print(f"\n{'held out':<{width}}" + "".join(f"{name:>16}" for name in columns))
     for task in after:

@@ -7,6 +7,7 @@ import argparse
 import json
 import random
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -22,8 +23,8 @@ def main() -> None:
     try:
         config = json.loads((args.run / "config.json").read_bytes())
         lines = [line for line in args.file.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-        generate = transformers.pipeline("text-generation", str(args.run / "model"))
-        classify = transformers.pipeline("text-classification", config["reward_model"])
+        generate: Any = transformers.pipeline("text-generation", str(args.run / "model"))
+        classify: Any = transformers.pipeline("text-classification", config["reward_model"])
     except (OSError, ValueError) as error:
         parser.exit(1, f"error: {' '.join(str(error).split())}\n")
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.run / "model")

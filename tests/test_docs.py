@@ -27,7 +27,7 @@ FLAGS |= {"--nproc-per-node", "--no-deps"}  # torchrun's and pip's
 def missing_names(text):
     missing = [flag for flag in re.findall(r"(?<![\w-])--[a-z][a-z-]*", text) if flag not in FLAGS]
     missing += [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in SOURCE]
-    for module, path in re.findall(rf"(?<![\w/.])({MODULES})\.(?!py\b)(\w+(?:\.\w+)*)", text):
+    for module, path in re.findall(rf"(?<![\w/.-])({MODULES})\.(?!py\b)(\w+(?:\.\w+)*)", text):
         try:
             functools.reduce(getattr, path.split("."), importlib.import_module(module))
         except AttributeError:
@@ -40,7 +40,7 @@ def example(name):
 
 
 def test_the_check_finds_what_is_missing():
-    text = "`ppo.gae` `ppo.gone` `model.Policy.gone` `ppo.py` --lr --gone `test_gone`"
+    text = "`ppo.gae` `ppo.gone` `model.Policy.gone` `ppo.py` imdb-train.parquet --lr --gone `test_gone`"
     assert missing_names(text) == ["--gone", "test_gone", "ppo.gone", "model.Policy.gone"]
 
 
