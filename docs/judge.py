@@ -31,9 +31,10 @@ def main() -> None:
     if missing := [run for run in args.runs if not (run / "samples.jsonl").is_file()]:
         parser.exit(1, f"error: {missing[0]} is not a finished run: it has no samples.jsonl\n")
     transformers.logging.disable_progress_bar()
+    dtype = torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.judge)
-        judge = transformers.AutoModelForSequenceClassification.from_pretrained(args.judge, dtype=torch.bfloat16)
+        judge = transformers.AutoModelForSequenceClassification.from_pretrained(args.judge, dtype=dtype)
         entails = {label.lower(): i for label, i in judge.config.label2id.items()}["entailment"]
     except (OSError, ValueError, KeyError) as error:
         parser.exit(1, f"error: can't use --judge {args.judge}: {' '.join(str(error).split())}\n")

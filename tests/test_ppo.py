@@ -147,6 +147,17 @@ def test_a_skipped_update_leaves_weights_and_adam_alone(shift, extra):
     assert_close((weight, optimizer.state_dict()["state"]), before, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("ratio, skipped", [(200, 0), (2000, 1)])
+def test_the_default_guard_passes_the_spikes_of_a_healthy_run(ratio, skipped):
+    weight, zeros, ones = torch.zeros(1, 1, requires_grad=True), torch.zeros(1, 1), torch.ones(1, 1)
+
+    def forward(rows):
+        return weight + math.log(ratio), zeros, torch.zeros(())
+
+    figures = ppo.update(forward, torch.optim.SGD([weight]), zeros, zeros, ones, zeros, ones, minibatch_size=1)
+    assert figures["skipped"] == skipped
+
+
 def test_each_epoch_visits_every_row_in_a_new_order():
     weight, x, seen = torch.zeros(1, requires_grad=True), torch.ones(10, 1), []
 
