@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import random
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -206,7 +207,8 @@ def main() -> None:
         sys.exit(f"error: can't read prompts from {args.source}: {' '.join(str(error).split())}")
     if not prompts:
         sys.exit(f"error: {args.source} holds no text, or {args.model} no tokenizer")
-    print("\n".join(text.replace("\n", "\\n") for text in tokenizer.batch_decode(prompts)))
+    for text in tokenizer.batch_decode(prompts):  # with line breaks and terminal codes as escapes
+        print(re.sub(r"[\0-\b\n-\x1f\x7f-\x9f\u2028\u2029]", lambda found: repr(found[0])[1:-1], text))
 
 
 if __name__ == "__main__":

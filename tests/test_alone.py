@@ -1,13 +1,18 @@
 """Each file copied alone, and the project installed."""
 
 import ast
+import json
 import os
 import shutil
+import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from conftest import ROOT, TEXTS, python, read_json
+
+import data
+import model
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +42,16 @@ def test_data(printed):
 def test_model(printed):
     lines = printed("model.py")
     assert [line.partition(" This film")[0] for line in lines] == ["[negative]", "[neutral]", "[positive]"]
+
+
+def test_line_breaks_and_terminal_codes_are_printed_as_escapes(monkeypatch, capsys, tmp_path, parts, finished):
+    text, shown = "a\rb\nc\x1bd\x85e\u2028é\tf", r"a\rb\nc\x1bd\x85e\u2028" + "é\tf"
+    (tmp_path / "texts.json").write_text(json.dumps([text]))
+    data_args = [tmp_path / "texts.json", "--model", parts["model"], "--prompt-tokens", 30]
+    for module, args, count in ((data, data_args, 1), (model, [finished, text], 3)):
+        monkeypatch.setattr(sys, "argv", ["file.py", *map(str, args)])
+        module.main()
+        assert [shown in line for line in capsys.readouterr().out.splitlines()] == [True] * count
 
 
 def test_reward(printed):
