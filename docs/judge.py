@@ -6,10 +6,14 @@ python docs/judge.py RUN [RUN ...]    asks a model that was never trained agains
 import argparse
 import json
 import re
+import sys
 from pathlib import Path
 
 import torch
 import transformers
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from run import choose_hardware
 
 # Markup, code, addresses, rules of symbols, and long runs of digits.
 NOT_PROSE = re.compile(r"[<>{}|\\=_#@^~]|https?:|www\.|\.(com|org|net|exe|dll|php|jpg)\b|\w\(\)|([^\w\s.!?])\2\2|\d{5}")
@@ -31,7 +35,7 @@ def main() -> None:
     if missing := [run for run in args.runs if not (run / "samples.jsonl").is_file()]:
         parser.exit(1, f"error: {missing[0]} is not a finished run: it has no samples.jsonl\n")
     transformers.logging.disable_progress_bar()
-    dtype = torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+    dtype = torch.bfloat16 if choose_hardware("cpu", None)[1] == "bf16" else torch.float32
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.judge)
         judge = transformers.AutoModelForSequenceClassification.from_pretrained(args.judge, dtype=dtype)
