@@ -1,0 +1,87 @@
+"""What the first release promised: its run folders open, and programs written against it work.
+
+`release_1/` was written by commit 6ffcf8d: a tiny run that finished, the same run stopped after step 2 of 4,
+the names and parameters of its modules (`*` marks a keyword, `=` a default,
+`...` any number), and what its presets resolve to.
+"""
+
+import functools
+import importlib
+import inspect
+import shutil
+
+import pytest
+import torch
+from conftest import ROOT, metrics_of, read_json
+from safetensors.torch import load_file
+
+import model
+import plot
+import train
+
+RELEASE = ROOT / "tests/release_1"
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    folder = shutil.copytree(RELEASE, tmp_path / "release")
+    monkeypatch.chdir(folder)  # the runs name their models by relative paths
+    return folder
+
+
+def assert_same_run(resumed, finished):
+    for ours, theirs in zip(metrics_of(resumed), metrics_of(finished), strict=True):
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+    ours, theirs = (load_file(folder / "model/model.safetensors") for folder in (resumed, finished))
+    assert ours.keys() == theirs.keys()
+    # Another processor rounds differently. A single wrong step moves the average weight by about 1e-4.
+    assert torch.cat([(ours[name] - theirs[name]).flatten() for name in ours]).abs().mean() < 1e-6
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(release, no_pictures):
+    train.main(["--resume", "stopped"])
+    assert_same_run(release / "stopped", release / "finished")
+
+
+def test_a_run_without_a_checkpoint_starts_over_as_it_began(release, no_pictures):
+    (release / "stopped/checkpoint.pt").unlink()
+    train.main(["--resume", "stopped"])
+    assert_same_run(release / "stopped", release / "finished")
+
+
+def test_a_finished_run_opens(release, monkeypatch, capsys):
+    train.main(["--resume", "finished"])
+    monkeypatch.setattr("sys.argv", ["model.py", "finished", "This film"])
+    model.main()
+    printed = capsys.readouterr().out
+    assert "already complete" in printed and "[neutral] This film" in printed
+
+
+def test_both_runs_are_plotted(release, monkeypatch):
+    for runs in (["finished"], ["stopped"], ["finished", "stopped"]):
+        monkeypatch.setattr("sys.argv", ["plot.py", *runs])
+        plot.main()
+    pictures = sorted(path.name for path in release.rglob("*.png"))
+    assert pictures == ["compare.png", "rewards.png", "tokens.png", "training.png", "training.png"]
+
+
+def test_every_name_and_signature_still_works():
+    for path, parameters in read_json(RELEASE / "names.json").items():
+        module, *names = path.split(".")
+        found = functools.reduce(getattr, names, importlib.import_module(module))
+        if parameters is None or "..." in parameters:
+            continue
+        signature, old = inspect.signature(found), parameters.split()
+        required = [word.lstrip("*") for word in old if not word.endswith("=")]
+        signature.bind(**dict.fromkeys(required))
+        signature.bind(**dict.fromkeys(word.strip("*=") for word in old))
+        positional = [word.strip("=") for word in old if not word.startswith("*")]
+        assert list(signature.bind_partial(*positional).arguments) == positional, path
+
+
+@pytest.mark.parametrize("preset", ["notebook", "neutral"])
+def test_a_preset_keeps_its_settings(preset):
+    settings = train.parse(["--preset", preset])
+    for name, value in read_json(RELEASE / "presets.json")[preset].items():
+        value = tuple(value) if isinstance(value, list) else float(value) if value == "inf" else value
+        assert getattr(settings, name) == value, name
