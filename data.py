@@ -13,6 +13,7 @@ import os
 import random
 import re
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -29,7 +30,7 @@ MAX_BYTES = 10**9
 
 
 def make_prompts(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, *, tokens: int) -> Iterator[Tokens]:
-    """The first `tokens` tokens of each text, behind the space that will part it from the control."""
+    """The first `tokens` tokens of each text, after a space, which will separate it from the control."""
     openings = (" " + text[: 32 * (tokens + 1)] for text in texts)  # no need to tokenize a whole review
     while chunk := list(itertools.islice(openings, 1000)):
         yield from (ids[:tokens] for ids in tokenizer(chunk, add_special_tokens=False, verbose=False).input_ids if ids)
@@ -38,14 +39,16 @@ def make_prompts(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, *, to
 def split_prompts(
     prompts: list[Tokens], tokenizer: PreTrainedTokenizerBase, *, held_out: int
 ) -> tuple[list[Tokens], list[Tokens]]:
-    """Training and held-out prompts. Many reviews open alike, so the split is by text, and by its hash: no seed."""
+    """Training and held-out prompts. The hash of a prompt's text decides, so its copies all fall on one side."""
     texts = tokenizer.batch_decode(prompts) if prompts else []
     distinct = dict(zip(texts, prompts, strict=True))
     if len(distinct) < 2:
-        raise ValueError(f"--data gives {len(distinct)} distinct prompts: at least 2 are needed, to hold one out")
+        raise Refusal(f"--data gives {len(distinct)} distinct prompts: at least 2 are needed, to hold one out")
     shuffled = sorted(distinct, key=lambda text: hashlib.sha256(text.encode()).digest())
-    held = {text: distinct[text] for text in shuffled[: min(held_out, max(1, len(distinct) // 5))]}
-    return [prompt for text, prompt in zip(texts, prompts, strict=True) if text not in held], list(held.values())
+    count = min(held_out, max(1, len(distinct) // 5))
+    held = {text: distinct[text] for text in shuffled[:count]}
+    training = [prompt for text, prompt in zip(texts, prompts, strict=True) if text not in held]
+    return training, list(held.values())
 
 
 def draw_batch(
@@ -80,6 +83,10 @@ def decode(
     return heads, [whole[len(head) :] for head, whole in zip(heads, wholes, strict=True)]
 
 
+class Refusal(ValueError):
+    """Bad input, not a bug: the command line shows it as one line, without a traceback."""
+
+
 def read_texts(source: str, column: str = "text") -> Iterator[str]:
     """The non-empty texts of a file or of a hub data set's train split, in order and unchanged."""
     path = Path(source)
@@ -87,32 +94,25 @@ def read_texts(source: str, column: str = "text") -> Iterator[str]:
     try:
         for cell in read_file(path, column) if is_file else read_hub(source, column):
             if cell is not None and not isinstance(cell, str):
-                raise ValueError(f"the column {column!r} holds {cell!r:.40}, which is not text")
+                raise Refusal(f"the column {column!r} holds {cell!r:.40}, which is not text")
             if cell and b"\0" in cell.encode():  # UTF-16 without its byte-order mark
                 raise UnicodeError
             if cell and not cell.isspace():
                 yield cell
     except UnicodeError:
-        raise ValueError(
-            f'{source} is not UTF-8, or holds NUL bytes: save it as UTF-8 (in Excel, "CSV UTF-8")'
-        ) from None
-    except (ValueError, csv.Error) as error:
-        raise ValueError(f"{source}: {error}") from error
+        raise Refusal(f'{source} is not UTF-8, or holds NUL bytes: save it as UTF-8 (in Excel, "CSV UTF-8")') from None
+    except (Refusal, csv.Error) as error:
+        raise Refusal(f"{source}: {error}") from error
 
 
 def read_file(path: Path, column: str) -> Iterator[Any]:
     suffix = path.suffix.lower()
     if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"the limit for a file is {MAX_BYTES / 1e9:g} GB: use a part of it")
+        raise Refusal(f"the limit for a file is {MAX_BYTES / 1e9:g} GB: use a part of it")
     if suffix not in SUFFIXES:
-        raise ValueError(f"save it as one of {', '.join(SUFFIXES)}")
+        raise Refusal(f"save it as one of {', '.join(SUFFIXES)}")
     if suffix == ".parquet":
-        import pyarrow.parquet
-
-        with pyarrow.parquet.ParquetFile(path) as table:
-            name = find_column(table.schema_arrow.names, column)
-            for batch in table.iter_batches(1000, columns=[name]):
-                yield from batch[name].to_pylist()
+        yield from read_parquet(path, column)
         return
     with path.open(encoding="utf-8-sig") as file:
         if suffix == ".txt":
@@ -145,7 +145,7 @@ def read_table(file: TextIO, column: str) -> Iterator[str]:
             yield from row[index : index + 1]
     except csv.Error as error:
         advice = "put the text in double quotes, and double the quotes inside it"
-        raise ValueError(f"line {number + reader.line_num}: {error}: {advice}") from error
+        raise Refusal(f"line {number + reader.line_num}: {error}: {advice}") from error
 
 
 def read_json(file: TextIO, column: str, *, lines: bool) -> Iterator[Any]:
@@ -155,7 +155,7 @@ def read_json(file: TextIO, column: str, *, lines: bool) -> Iterator[Any]:
         try:
             value = json.loads(text, parse_int=str, parse_float=str) if text.strip() else None
         except json.JSONDecodeError as error:
-            raise ValueError(f"line {number + (1 if lines else error.lineno)} is not JSON: {error.msg}") from error
+            raise Refusal(f"line {number + (1 if lines else error.lineno)} is not JSON: {error.msg}") from error
         for row in value if isinstance(value, list) and not lines else [value]:
             if isinstance(row, dict):
                 names |= dict.fromkeys(row)
@@ -167,10 +167,25 @@ def read_json(file: TextIO, column: str, *, lines: bool) -> Iterator[Any]:
         find_column(list(names), column)
 
 
+def read_parquet(path: Path, column: str) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as table:
+            name = find_column(table.schema_arrow.names, column)
+            for batch in table.iter_batches(1000, columns=[name]):
+                yield from batch[name].to_pylist()
+    except pyarrow.ArrowException as error:
+        raise Refusal(error) from error
+
+
 def read_hub(name: str, column: str) -> Iterator[Any]:
     import datasets  # slow to import, and files don't need it
 
-    dataset = datasets.load_dataset(name, split="train")
+    try:
+        dataset = datasets.load_dataset(name, split="train")
+    except ValueError as error:
+        raise Refusal(error) from error
     yield from dataset[find_column(dataset.column_names, column)]
 
 
@@ -184,7 +199,7 @@ def find_column(names: Sequence[str], column: str) -> str:
     for name in names:
         if same_name(name, column):
             return name
-    raise ValueError(f"no column {column!r} among {list(names)!r:.300}: name yours with --text-column")
+    raise Refusal(f"no column {column!r} among {list(names)!r:.300}: name yours with --text-column")
 
 
 def main() -> None:
@@ -204,6 +219,10 @@ def main() -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         prompts = list(make_prompts(texts, tokenizer, tokens=args.prompt_tokens))
     except Exception as error:  # the hub and its files can raise anything
+        if not isinstance(error, Refusal | OSError) and not re.search(
+            "from_pretrained|load_dataset", traceback.format_exc()
+        ):
+            raise
         sys.exit(f"error: can't read prompts from {args.source}: {' '.join(str(error).split())}")
     if not prompts:
         sys.exit(f"error: {args.source} holds no text, or {args.model} no tokenizer")

@@ -15,6 +15,7 @@ import matplotlib
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
@@ -34,6 +35,12 @@ STYLE: Any = {
 }
 # What config.json holds beside the settings that shape a run.
 INCIDENTAL = {"seed", "out", "resume", "save_every", "preset", "replacements", "prompts_sha256", "versions", "hardware"}
+# What each row of a file must hold to be drawn.
+REQUIRED = {
+    "samples.jsonl": {"task", "phase", "reward"},
+    "metrics.jsonl": {"episodes", "kl"},
+    "tokens.json": {"task", "prompt", "reward", "tokens"},
+}
 
 
 @matplotlib.rc_context(STYLE)
@@ -76,8 +83,11 @@ def training_figure(metrics: Rows) -> Figure:
 
 
 @matplotlib.rc_context(STYLE)
-def tokens_figure(episodes: Rows) -> Figure:
-    """Responses with each token coloured by its advantage, above what it earned and what was expected."""
+def tokens_figure(episodes: Rows, score_every: int | None = None) -> Figure:
+    """Responses with each token coloured by its advantage, above what it earned and what was expected.
+
+    A line joins the tokens that were scored together: the task reward at its end belongs to all of them.
+    """
     width, margin = 150, 11  # in characters
     lines = {"task_reward": "task reward", "kl_penalty": "KL penalty", "value": "value"}
     scale = Normalize(-3, 3)
@@ -93,7 +103,7 @@ def tokens_figure(episodes: Rows) -> Figure:
         title = title if len(title) < width - 25 else title[:30] + "…" + title[56 - width :]
         write(0, y, f"{title} …   reward {episode['reward']:+.2f}", fontweight="bold")
         x, y = width, y - 3.4
-        for token in episode["tokens"]:
+        for number, token in enumerate(episode["tokens"], 1):
             text = printable(token["text"]).strip() or "␣"
             cell = max(len(text), 5) + 1
             if x + cell > width:
@@ -104,15 +114,23 @@ def tokens_figure(episodes: Rows) -> Figure:
             shade = shades.cmap(scale(advantage))
             panel.add_patch(Rectangle((x, y - 0.6), cell - 0.25, 1.2, color=shade, linewidth=0))
             write(x + cell / 2, y, text, ha="center", color="white" if abs(advantage) > 1.7 else "black")
-            for line, name in enumerate(lines, 1):
-                number = f"{token[name]:+.2f}" if token.get(name) else "·"
-                write(x + cell / 2, y + line + 0.1, number, ha="center", color="#444444", size=8)
+            scored = number == len(episode["tokens"]) or (score_every and number % score_every == 0)
+            joined = score_every is not None and not scored
+            if joined:
+                panel.plot([x, x + cell], [y + 1.1] * 2, color="#444444", linewidth=0.8)
+            for line, name in list(enumerate(lines, 1))[joined:]:
+                amount = f"{token[name]:+.2f}" if token.get(name) else "·"
+                write(x + cell / 2, y + line + 0.1, amount, ha="center", color="#444444", size=8)
             x += cell
         y += 5
     panel.set(xlim=(0, width), ylim=(y - 1, -1))
     panel.set_axis_off()
     figure.set_size_inches(12, 0.19 * y + 0.9)
     label = "advantage: the update makes red tokens rarer and blue tokens likelier"
+    if score_every not in (None, 1):
+        label += (
+            "\nTokens joined by a line were scored together. The last gets the most credit, whichever word earned it."
+        )
     figure.colorbar(shades, ax=panel, location="bottom", label=label, shrink=0.5, aspect=45, pad=0.01, extend="both")
     return figure
 
@@ -120,11 +138,7 @@ def tokens_figure(episodes: Rows) -> Figure:
 @matplotlib.rc_context(STYLE)
 def compare_figure(runs: list[tuple[dict[str, Any], Rows]]) -> Figure:
     """Reward against episodes and against KL. Runs that differ only by seed become a mean, with their range."""
-    names = dict.fromkeys(name for config, _ in runs for name in config if name not in INCIDENTAL)
-    differing = [name for name in names if len({repr(config.get(name)) for config, _ in runs}) > 1]
-    groups: dict[str, list[Rows]] = {}
-    for config, metrics in runs:
-        groups.setdefault(", ".join(f"{name}={config.get(name)}" for name in differing), []).append(metrics)
+    groups = group_runs(runs)
     tasks = list(dict.fromkeys(task for _, metrics in runs for task in tasks_of(metrics)))
     figure = Figure(figsize=(max(3.8 * len(tasks), 8), 6.4 + 0.25 * len(groups)))
     panels = figure.subplots(2, len(tasks), squeeze=False)
@@ -141,6 +155,21 @@ def compare_figure(runs: list[tuple[dict[str, Any], Rows]]) -> Figure:
         labels.append(textwrap.fill(printable(f"{label} {count}".strip()), int(figure.get_figwidth() * 11)))
     figure.legend(lines, labels, loc="outside lower center")
     return figure
+
+
+def group_runs(runs: list[tuple[dict[str, Any], Rows]]) -> dict[str, list[Rows]]:
+    """The runs' metrics, under a label that names the settings in which they differ."""
+    configs = [config for config, _ in runs]
+    names = dict.fromkeys(name for config in configs for name in config if name not in INCIDENTAL)
+    differing = [name for name in names if len({repr(config.get(name)) for config in configs}) > 1]
+    labels = [", ".join(f"{name}={config.get(name)}" for name in differing) for config in configs]
+    groups: dict[str, list[Rows]] = {}
+    for label, (config, metrics) in zip(labels, runs, strict=True):
+        seeds = [other.get("seed") for other, its_label in zip(configs, labels, strict=True) if its_label == label]
+        if len(set(seeds)) < len(seeds):  # the same settings and seed twice: it is the code that differs
+            label = f"{config.get('out')} {label}".strip()
+        groups.setdefault(label, []).append(metrics)
+    return groups
 
 
 def draw_mean(panel: Axes, group: list[Rows], x: str, y: str, style: dict[str, Any]) -> Any:
@@ -164,10 +193,11 @@ def draw_mean(panel: Axes, group: list[Rows], x: str, y: str, style: dict[str, A
 def draw_run(folder: Path) -> list[Path]:
     """Draw each picture whose data the folder holds, and return their paths."""
     drawn = []
+    score_every = read(folder / "config.json").get("score_every") if (folder / "config.json").exists() else None
     for source, picture, draw in (
         ("samples.jsonl", "rewards.png", rewards_figure),
         ("metrics.jsonl", "training.png", training_figure),
-        ("tokens.json", "tokens.png", tokens_figure),
+        ("tokens.json", "tokens.png", lambda episodes: tokens_figure(episodes, score_every)),
     ):
         if (folder / source).exists() and (rows := read(folder / source)):
             draw(rows).savefig(folder / picture)
@@ -193,15 +223,21 @@ def column(rows: Rows, name: str) -> np.ndarray:
     return np.array([row.get(name) for row in rows], dtype=float)  # null becomes NaN, a gap in the curve
 
 
+class Refusal(ValueError):
+    """Bad input, not a bug: the command line shows it as one line, without a traceback."""
+
+
 def read(path: Path) -> Any:
     """A JSON file, or the finished lines of a JSON-lines file that may still be growing."""
+    content = path.read_bytes()
     try:
-        content = path.read_bytes()
-        return (
-            [json.loads(line) for line in content.split(b"\n")[:-1]] if path.suffix == ".jsonl" else json.loads(content)
-        )
+        value = list(map(json.loads, content.split(b"\n")[:-1])) if path.suffix == ".jsonl" else json.loads(content)
     except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+        raise Refusal(f"{path} is damaged: {error}") from error
+    rows = value if isinstance(value, list) and path.name != "config.json" else [value]
+    if not all(isinstance(row, dict) and REQUIRED.get(path.name, set()) <= row.keys() for row in rows):
+        raise Refusal(f"{path} is not a run's file")
+    return value
 
 
 def main() -> None:
@@ -213,23 +249,23 @@ def main() -> None:
         runs = []
         for folder in args.runs:
             if not (folder / "config.json").is_file():
-                raise ValueError(f"{folder} is not a run: it has no config.json")
+                raise Refusal(f"{folder} is not a run: it has no config.json")
             if (folder / "metrics.jsonl").exists() and (metrics := read(folder / "metrics.jsonl")):
-                runs.append((read(folder / "config.json"), metrics))
+                runs.append((read(folder / "config.json") | {"out": str(folder)}, metrics))
             elif len(args.runs) > 1:
                 print(f"Leaving out {folder}, which has no step yet.", file=sys.stderr)
         if not runs:
-            raise ValueError("there is no finished step to draw yet")
+            raise Refusal("there is no finished step to draw yet")
         if len(args.runs) == 1:
             print(*draw_run(args.runs[0]), sep="\n")
         else:
+            if args.out.suffix[1:].lower() not in ("", *FigureCanvasBase.get_supported_filetypes()):
+                raise Refusal(f"--out {args.out} is no kind of picture: end its name with .png")
             with matplotlib.rc_context(STYLE):
                 compare_figure(runs).savefig(args.out)
             print(args.out)
-    except (OSError, ValueError) as error:
+    except (OSError, Refusal) as error:
         sys.exit(f"error: {error}")
-    except (KeyError, TypeError, AttributeError) as error:
-        sys.exit(f"error: the files of {', '.join(map(str, args.runs))} are not a run's: {error!r}")
 
 
 if __name__ == "__main__":

@@ -65,13 +65,12 @@ def main() -> None:
 
         return wrapper
 
-    trainer.calibrate()
     trainer.step(1)
     for stage, owner, name in (
         ("sample", trainer.policy, "sample"),
         ("reference", trainer.reference, "forward"),
         ("score", trainer, "score"),
-        ("estimate", trainer, "estimate"),
+        ("advantages", trainer, "advantages"),
         ("update", ppo, "update"),
     ):
         setattr(owner, name, timed(stage, getattr(owner, name)))

@@ -29,11 +29,14 @@ def test_same_numbers_as_trl(case):
     advantages, returns = ppo.gae(rewards, g["old_values"], mask, gamma=g["gamma"], lam=g["lam"])
     whitened = ppo.whiten(advantages, mask)
     ours = dict(
-        rewards=rewards, advantages=advantages, returns=returns, whitened=whitened,
+        rewards=rewards,
+        advantages=advantages,
+        returns=returns,
+        whitened=whitened,
         policy_loss=ppo.policy_loss(g["logprobs"], g["old_logprobs"], whitened, mask, clip=g["clip"]),
         value_loss=ppo.value_loss(g["values"], g["old_values"], returns, mask, clip=g["clip"]),
         next_kl_coef=reward.adapt_kl_coef(g["kl_coef"], g["kl"], **controller),
-    )  # fmt: skip
+    )
     for name, expected in case["expected"].items():
         assert_close(torch.as_tensor(ours[name]).double(), tensor(expected, dtype=torch.float64), atol=1e-6, rtol=0)
 
@@ -59,10 +62,13 @@ def test_garbage_under_the_mask_changes_nothing(seed, garbage):
         losses = ppo.policy_loss(a, b, c, mask, clip=0.2), ppo.value_loss(a, b, c, mask, clip=0.2)
         tasks = torch.arange(6) // 2
         return [
-            losses, torch.autograd.grad(sum(losses), a), ppo.whiten(b, mask), ppo.explained_variance(b, c, mask),
+            losses,
+            torch.autograd.grad(sum(losses), a),
+            ppo.whiten(b, mask),
+            ppo.explained_variance(b, c, mask),
             reward.kl_penalized_rewards(torch.ones(6), b, c, mask, kl_coef=0.1),
             [ppo.estimate_advantages(algo, b, c, mask, tasks, gamma=0.9, lam=0.8, group_size=2) for algo in ALGOS],
-        ]  # fmt: skip
+        ]
 
     mask, *clean = random_batch(seed, 3)
     assert_close(everything(mask.long(), *(x.where(mask, garbage) for x in clean)), everything(mask, *clean))

@@ -8,11 +8,12 @@ the names and parameters of its modules (`*` marks a keyword, `=` a default,
 import functools
 import importlib
 import inspect
+import json
 import shutil
 
 import pytest
 import torch
-from conftest import ROOT, metrics_of, read_json
+from conftest import ROOT, fails, metrics_of, read_json
 from safetensors.torch import load_file
 
 import model
@@ -85,3 +86,45 @@ def test_a_preset_keeps_its_settings(preset):
     for name, value in read_json(RELEASE / "presets.json")[preset].items():
         value = tuple(value) if isinstance(value, list) else float(value) if value == "inf" else value
         assert getattr(settings, name) == value, name
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda saved: saved["policy"].pop("value_head.weight"),
+        lambda saved: saved["policy"].update(other=torch.zeros(1)),
+        lambda saved: saved["policy"].update(mean=torch.zeros(1)),
+        lambda saved: saved["optimizer"]["param_groups"][0]["params"].pop(),
+        lambda saved: saved.pop("optimizer"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(release, spoil):
+    saved = torch.load("stopped/checkpoint.pt")
+    spoil(saved)
+    torch.save(saved, "stopped/checkpoint.pt")
+    assert "doesn't fit" in fails("--resume", "stopped")
+    assert len(metrics_of(release / "stopped")) == 2
+
+
+def test_a_setting_that_an_old_config_lacks_takes_the_old_behaviour(release, monkeypatch, no_pictures):
+    config = read_json(release / "stopped/config.json")
+    del config["lam"]
+    (release / "stopped/config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(train.Settings.__dataclass_fields__["lam"], "default", 0.1)
+    train.main(["--resume", "stopped"])
+    assert_same_run(release / "stopped", release / "finished")
+
+
+def test_a_subclass_that_overrides_a_released_method_still_steers_the_step(parts):
+    class Mine(train.Trainer):
+        def collect(self, episodes, generator, score_every):
+            batch = super().collect(episodes, generator, score_every)
+            batch.scores.fill_(7)
+            return batch
+
+        def estimate(self, batch):
+            advantages, returns = super().estimate(batch)
+            return 0 * advantages, returns
+
+    metrics = train.run.load(train.Settings(**parts), Mine)[0].step(1)[1]
+    assert (metrics["reward/positive"], metrics["policy_loss"]) == (7, 0)

@@ -69,12 +69,40 @@ def test_the_run_folder(finished):
 
 
 CHANGES = dict(
-    min_chars=17, max_prompts=20, tasks="positive,negative", prompt_tokens=2, response_tokens=5, stop_at_eos=True,
-    score_every=0, kl_coef=1, kl_weights="1,2,3", kl_target=0.001, algo="reinforce", gamma=0.5, lam=0.1,
-    task_weights="1,2,3", steps=5, batch_size=9, minibatch_size=4, ppo_epochs=2, lr=1e-2, head_lr=0.1, warmup_steps=0,
-    decay_share=1, clip=1e-3, value_clip=1e-4, value_weight=50, recall_weight=0, max_grad_norm=1e-3, max_ratio=1.0001,
-    preset="notebook", seed=1, eval_prompts=2, precision="bf16", positive_label="negative",
-)  # fmt: skip
+    min_chars=17,
+    max_prompts=20,
+    tasks="positive,negative",
+    prompt_tokens=2,
+    response_tokens=5,
+    stop_at_eos=True,
+    score_every=0,
+    kl_coef=1,
+    kl_weights="1,2,3",
+    kl_target=0.001,
+    algo="reinforce",
+    gamma=0.5,
+    lam=0.1,
+    task_weights="1,2,3",
+    steps=5,
+    batch_size=9,
+    minibatch_size=4,
+    ppo_epochs=2,
+    lr=1e-2,
+    head_lr=0.1,
+    warmup_steps=0,
+    decay_share=1,
+    clip=1e-3,
+    value_clip=1e-4,
+    value_weight=50,
+    recall_weight=0,
+    max_grad_norm=1e-3,
+    max_ratio=1.0001,
+    preset="notebook",
+    seed=1,
+    eval_prompts=2,
+    precision="bf16",
+    positive_label="negative",
+)
 
 
 def test_every_setting_changes_something(trainer, tmp_path):
@@ -135,15 +163,15 @@ def test_kl_is_summed_over_a_response(trainer, monkeypatch):
 def test_figures_ignore_what_follows_the_end(trainer, tmp_path, monkeypatch):
     lm = save_lm(tmp_path, eos_token_id=list(range(80)))
     clean, dirty = (trainer(model=lm, stop_at_eos=True) for _ in range(2))
-    collect = dirty.collect
+    rollout = dirty.rollout
 
     def spoil(*args, **options):
-        batch = collect(*args, **options)
+        batch = rollout(*args, **options)
         for x in (batch.logprobs, batch.ref_logprobs, batch.values):
             x[~batch.mask] = math.nan
         return batch
 
-    monkeypatch.setattr(dirty, "collect", spoil)
+    monkeypatch.setattr(dirty, "rollout", spoil)
     figures = clean.step(1)[1]
     assert figures["response_length"] < 5 and dirty.step(1)[1] == figures
     assert dirty.evaluate("after") == clean.evaluate("after")
@@ -285,5 +313,5 @@ def test_a_replacement_out_of_reach_or_a_full_disk_ends_the_run(flags, monkeypat
     def full(*args, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(run.huggingface_hub, "hf_hub_download", full)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", full)
     assert "No space left" in fails(*flags(model=None))

@@ -1,0 +1,52 @@
+"""What the user sees: the progress bar, samples, and the final table."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from run.parallel import rank
+
+
+def say(text: str) -> None:
+    if rank() == 0:
+        tqdm.write(text)
+
+
+def progress_bar(*, done: int, steps: int) -> tqdm:
+    return tqdm(
+        total=steps, initial=done, bar_format="{n}/{total} |{bar}| {remaining} left{postfix}", disable=rank() > 0
+    )
+
+
+def show_step(bar: tqdm, figures: dict[str, float], *, samples: list[dict[str, Any]]) -> None:
+    for sample in {sample["task"]: sample for sample in samples}.values():
+        say(show(sample))
+    rewards = {name.removeprefix("reward/"): x for name, x in figures.items() if name.startswith("reward/")}
+    parts = [f"{task} {x:+.2f}" for task, x in rewards.items() if not math.isnan(x)]
+    bar.set_postfix_str(", ".join([*parts, f"KL {figures['kl']:z.1f}"]), refresh=False)
+    bar.update()
+
+
+def report(folder: Path, before: dict[str, Any], after: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+    columns = {"reward": "+z.2f", "hit_rate": ".0%", "kl": "z.1f", "distinct_2": ".2f", "perplexity": ".0f"}
+    width = max(len("held out"), *map(len, after))
+    print(f"\n{'held out':<{width}}" + "".join(f"{name:>16}" for name in columns))
+    for task in after:
+        pairs = [(before[task][name], after[task][name], style) for name, style in columns.items()]
+        cells = ["-" if None in (a, b) or math.isnan(b) else f"{a:{f}} -> {b:{f}}" for a, b, f in pairs]
+        print(f"{task:<{width}}" + "".join(f"{cell:>16}" for cell in cells))
+    print("\nThe best sample of each task:")
+    for task in after:
+        print(show(max((sample for sample in samples if sample["task"] == task), key=lambda x: x["reward"])))
+    for task in after:
+        variety = after[task]["distinct_2"]
+        if variety is not None and variety < max(0.1, (before[task]["distinct_2"] or 0) / 2):
+            print(f"Warning: {task} shows collapse (distinct_2 {variety:.2f}). Read its samples; raise --kl-coef.")
+    print(f"\nPictures: {folder / 'rewards.png'}, training.png, tokens.png\nModel:    {folder / 'model'}")
+
+
+def show(sample: dict[str, Any]) -> str:
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in f"{sample['prompt']}|{sample['response']}")
+    return f"{sample['reward']:+6.2f} [{sample['task']}]{text}"

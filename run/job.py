@@ -1,0 +1,74 @@
+"""A whole run: load, measure, train with checkpoints, measure again, and write the results."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import plot
+from run.display import progress_bar, report, say, show_step
+from run.errors import Refusal
+from run.folder import Folder
+from run.parallel import rank
+from run.settings import Settings
+from run.signals import defer_interrupts
+
+
+def whole_run(s: Settings, load: Callable[[Settings], tuple[Any, dict[str, Any]]]) -> Path:
+    """Returns the run's folder. `load` gives the trainer and its config.json."""
+    folder = Folder(s.resume or s.out, resume=bool(s.resume))
+    if s.resume and folder.is_complete():
+        return folder.path
+    trainer, config = load(s)
+    with folder.open(config):
+        progress = folder.load_checkpoint(trainer.policy, trainer.optimizer)
+        if progress is None:
+            say(f"Measuring the untrained model on {len(trainer.held_out)} held-out prompts.")
+            progress = {"metrics": [], "kl_coef": trainer.kl_coef, "before": trainer.evaluate("before")}
+        loop(trainer, folder, progress)
+        finish(trainer, folder, progress["before"])
+    return folder.path
+
+
+def loop(trainer: Any, folder: Folder, progress: dict[str, Any]) -> None:
+    """The steps that are still to do. `progress` holds all that a checkpoint needs beside the weights and Adam."""
+    s = trainer.s
+    log = progress["metrics"]
+    trainer.kl_coef = progress["kl_coef"]
+    with progress_bar(done=len(log), steps=s.steps) as bar, defer_interrupts() as interrupted:
+        for step in range(len(log) + 1, s.steps + 1):
+            start = time.perf_counter()
+            batch, metrics = trainer.step(step)
+            seconds = time.perf_counter() - start + (log[-1]["seconds"] if log else 0)
+
+            log.append({"step": step, "episodes": step * s.batch_size, "seconds": seconds} | metrics)
+            folder.log(log[-1])
+            show_step(bar, metrics, samples=trainer.describe(batch) if step % 10 == 0 else [])
+            check_not_stuck(log, max_ratio=s.max_ratio)
+            stop = interrupted()
+            if stop or (s.save_every and step % s.save_every == 0):
+                folder.save_checkpoint(trainer.policy, trainer.optimizer, progress | {"kl_coef": trainer.kl_coef})
+            if stop:
+                raise KeyboardInterrupt
+
+
+def finish(trainer: Any, folder: Folder, before: dict[str, Any]) -> None:
+    s = trainer.s
+    say("Measuring the trained model.")
+    after = trainer.evaluate("after")
+    one_more = trainer.rollout(trainer.episodes(s.steps + 1), trainer.generator(s.steps + 1), s.score_every)
+    if rank() == 0:
+        export = folder.path / "model"
+        trainer.policy.export(export, trainer.tokenizer, tokens=s.response_tokens, stop_at=trainer.stop_at)
+        folder.write("samples.jsonl", before["samples"] + after["samples"])
+        folder.write("tokens.json", trainer.trace(one_more))
+        plot.draw_run(folder.path)
+        folder.complete({"before": before["figures"], "after": after["figures"]})
+        report(folder.path, before["figures"], after["figures"], after["samples"])
+
+
+def check_not_stuck(metrics: list[dict[str, Any]], *, max_ratio: float) -> None:
+    if len(metrics) >= 5 and not any(row["updates"] for row in metrics[-5:]):
+        ratio = metrics[-1]["largest_ratio"]
+        cause = f"a ratio of {ratio:.3g} passes --max-ratio" if ratio > max_ratio else "the gradient is not finite"
+        raise Refusal(f"every update of 5 steps running was skipped: {cause}. Try a lower --lr or --precision fp32")

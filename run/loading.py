@@ -1,0 +1,68 @@
+"""From settings to a trainer: load the pieces, and settle every setting that was left open."""
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import data
+import model
+import reward
+from run.errors import Refusal
+from run.folder import saved_settings
+from run.parallel import choose_hardware
+from run.scorers import name_of
+from run.settings import DEFAULTS, Settings, resolve_score_every
+from run.sources import Sources, T
+
+
+def load(s: Settings, make_trainer: Callable[..., T]) -> tuple[T, dict[str, Any]]:
+    """The trainer, and the content of its config.json."""
+    s = over_saved_settings(s) if s.resume else s
+    device, precision = choose_hardware(s.device, s.precision)
+    s = dataclasses.replace(s, device=str(device), precision=precision)
+    sources = Sources(DEFAULTS)
+    scorer = load_scorer(s, sources)
+    lm, tokenizer = sources.load("model", s.model, model.load_lm)
+    prompts = load_prompts(s, sources, tokenizer)
+    s = dataclasses.replace(s, **sources.names, score_every=resolve_score_every(s, classifier=not s.reward))
+
+    config = vars(s) | {"replacements": sources.replacements}
+    config["prompts_sha256"] = hashlib.sha256(repr(prompts).encode()).hexdigest()
+    if callable(s.reward):
+        config["reward"] = f"<{name_of(s.reward)}>"
+    return make_trainer(s, lm, tokenizer, scorer, prompts), config
+
+
+def over_saved_settings(s: Settings) -> Settings:
+    """For `Settings(resume=RUN)` from Python: whatever is left at its default comes from the run."""
+    saved = saved_settings(Settings, {"resume": s.resume})
+    chosen = {f.name: getattr(s, f.name) for f in dataclasses.fields(s) if getattr(s, f.name) != f.default}
+    return Settings(**saved | chosen)
+
+
+def load_scorer(s: Settings, sources: Sources) -> Callable[..., Any]:
+    def load_classifier(name: str) -> reward.Scorer:
+        dtype = torch.bfloat16 if s.precision == "bf16" else torch.float32
+        return reward.Classifier(name, s.tasks, positive_label=s.positive_label, device=str(s.device), dtype=dtype)
+
+    if callable(s.reward):
+        return s.reward
+    if s.reward and s.reward.startswith("<"):
+        raise Refusal(f"this run's reward {s.reward} was given in Python: resume it with Settings(resume=, reward=)")
+    if s.reward:
+        return reward.load_function(s.reward)
+    return sources.load("reward_model", s.reward_model, load_classifier)
+
+
+def load_prompts(s: Settings, sources: Sources, tokenizer: Any) -> list[data.Tokens]:
+    def read(name: str) -> list[data.Tokens]:
+        # The built-in openings are short, so a length meant for whole reviews would drop them all.
+        min_chars = sources.names["min_chars"] = 0 if "data" in sources.replacements else s.min_chars
+        texts = (text for text in data.read_texts(name, s.text_column) if len(text) > min_chars)
+        return list(data.make_prompts(itertools.islice(texts, s.max_prompts), tokenizer, tokens=s.prompt_tokens))
+
+    return sources.load("data", s.data, read)

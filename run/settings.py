@@ -1,0 +1,200 @@
+"""Every setting, with its default, its help and its limits."""
+
+import functools
+import inspect
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from reward import TASKS
+from run.errors import Refusal
+
+# Each default, and what replaces it when it can't be downloaded. A name that the user gave is never replaced.
+DEFAULTS = {
+    "model": ("lvwerra/gpt2-imdb", "openai-community/gpt2"),
+    "reward_model": ("lvwerra/distilbert-imdb", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
+    "data": ("stanfordnlp/imdb", "prompts.txt"),
+}
+# The first release's recipe. It fills the gaps in an old config.json, so that a run resumes as it began.
+FIRST_RECIPE: dict[str, Any] = dict(
+    steps=64,
+    batch_size=64,
+    minibatch_size=32,
+    ppo_epochs=1,
+    lr=1e-4,
+    head_lr=3e-3,
+    warmup_steps=3,
+    decay_share=0.5,
+    kl_coef=0.17,
+    lam=0.8,
+    recall_weight=1.0,
+)
+# A preset's weights are for negative, neutral and positive. They follow those names, wherever --tasks puts them.
+PRESETS: dict[str, dict[str, Any]] = {
+    "notebook": dict(
+        min_chars=500,
+        max_prompts=20480,
+        lr=1.41e-5,
+        warmup_steps=0,
+        decay_share=0.0,
+        steps=160,
+        batch_size=256,
+        ppo_epochs=4,
+        kl_coef=0.2,
+        kl_target=6.0,
+        kl_horizon=10000,
+        gamma=1.0,
+        lam=0.95,
+        clip=0.2,
+        value_clip=0.2,
+        value_weight=0.1,
+        recall_weight=0.0,
+        score_every=0,
+    ),
+    "neutral": dict(steps=100, decay_share=0.3, kl_weights=(1.0, 0.25, 1.0), task_weights=(0.5, 2.0, 0.5)),
+}
+
+
+def setting(default: Any, text: str, **rules: Any) -> Any:
+    """A field with its help and its rules: `choices`, or the bounds `least`, `above` and `most`."""
+    return field(default=default, metadata={"help": text, **rules})
+
+
+def with_presets(settings: type[Any]) -> Any:
+    """Only the constructor knows which settings were given, so it is there that a preset fills in the rest."""
+    initialize = settings.__init__
+
+    @functools.wraps(initialize)
+    def fill_in(self: Any, *args: Any, **keywords: Any) -> None:
+        arguments = inspect.signature(initialize).bind(self, *args, **keywords).arguments
+        given = {name: plain(name, value) for name, value in arguments.items() if name != "self"}
+        initialize(self, **implied_by(given) | given)
+
+    settings.__init__ = fill_in
+    return settings
+
+
+def plain(name: str, value: Any) -> Any:
+    """A value as a flag would give it: lists become tuples, and paths text."""
+    if name == "tasks" and isinstance(value, str):
+        return tuple(task.strip() for task in value.split(","))
+    if name == "kl_target" and value == 0:
+        return None
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def implied_by(given: dict[str, Any]) -> dict[str, Any]:
+    """The settings that follow from the given ones."""
+    implied = dict(PRESETS.get(given.get("preset", ""), {}))
+    for name in implied.keys() & {"kl_weights", "task_weights"}:
+        by_name = dict(zip(TASKS, implied[name], strict=True))
+        implied[name] = tuple(by_name.get(task.lower(), 1.0) for task in given.get("tasks", TASKS))
+    return implied
+
+
+@with_presets
+@dataclass(frozen=True)
+class Settings:
+    """Every setting is a flag: `batch_size` is `--batch-size`. A preset fills in those that are not given."""
+
+    # The pieces
+    model: str | None = setting(None, f"causal language model, by hub name or folder (default: {DEFAULTS['model'][0]})")
+    reward_model: str | None = setting(None, f"sequence classifier (default: {DEFAULTS['reward_model'][0]})")
+    positive_label: str | None = setting(None, "which of a classifier's two labels counts as positive")
+    reward: str | Callable[..., Any] | None = setting(
+        None, "FILE.py:FUNCTION that scores responses in place of a classifier"
+    )
+    data: str | None = setting(None, f"file of texts, or hub data set (default: {DEFAULTS['data'][0]})")
+    text_column: str = setting("text", "the column that holds the texts")
+    min_chars: int = setting(0, "use only texts longer than this", least=0)
+    max_prompts: int | None = setting(None, "use only the first so many texts", least=2)
+    # An episode
+    tasks: tuple[str, ...] = setting(("negative", "neutral", "positive"), "the tasks, with commas")
+    no_control: bool = setting(False, "put no [task] before the prompt; needs a single task")
+    prompt_tokens: int = setting(5, "tokens taken from the start of each text", least=1)
+    response_tokens: int = setting(20, "tokens sampled for each response", least=1)
+    stop_at_eos: bool = setting(False, "end a response at any of the model's end tokens")
+    # Rewards and advantages
+    score_every: int | None = setting(
+        None, "also score every N tokens; 0: once, at the end (default: 4 for classifiers, except with GRPO)", least=0
+    )
+    kl_coef: float = setting(0.17, "KL coefficient: the penalty for each nat of KL from the reference", least=0)
+    kl_weights: tuple[float, ...] | None = setting(None, "a factor on --kl-coef for each task", least=0)
+    kl_target: float | None = setting(None, "adapt --kl-coef toward this KL a response; 0: off", least=0)
+    kl_horizon: int = setting(10000, "episodes over which --kl-coef adapts", least=1)
+    algo: str = setting("ppo", "how advantages are estimated", choices=("ppo", "reinforce", "grpo"))
+    group_size: int = setting(8, "GRPO's responses to each query", least=2)
+    gamma: float = setting(1.0, "discount a token", least=0, most=1)
+    lam: float = setting(0.8, "GAE's lambda: 0 trusts the value head, 1 the sampled rewards", least=0, most=1)
+    task_weights: tuple[float, ...] | None = setting(None, "a factor on each task's policy loss", least=0)
+    # The update
+    steps: int = setting(64, "batches to sample and learn from", least=1)
+    batch_size: int = setting(64, "episodes a step, over all processes", least=1)
+    minibatch_size: int = setting(32, "episodes a gradient step; lower it to save memory", least=1)
+    ppo_epochs: int = setting(1, "passes over each batch", least=1)
+    lr: float = setting(1e-4, "learning rate of the language model", least=0, most=1)
+    head_lr: float = setting(3e-3, "learning rate of the value and recall heads", least=0, most=1)
+    warmup_steps: int = setting(3, "steps over which the learning rates rise", least=0)
+    decay_share: float = setting(0.5, "last share of the steps, over which they fall to 0", least=0, most=1)
+    clip: float = setting(0.2, "clip range of the probability ratio; inf: none", above=0, most=math.inf)
+    value_clip: float = setting(math.inf, "clip range of the values; inf: none", above=0, most=math.inf)
+    value_weight: float = setting(0.1, "weight of the value loss", least=0)
+    recall_weight: float = setting(1.0, "weight of the recall loss", least=0)
+    max_grad_norm: float = setting(1.0, "clip the gradient to this norm; inf: never", above=0, most=math.inf)
+    max_ratio: float = setting(1000.0, "skip an update with a larger ratio; inf: never", above=1, most=math.inf)
+    # The run
+    preset: str | None = setting(None, "a bundle of settings, which other flags override", choices=tuple(PRESETS))
+    seed: int = setting(0, "seed of every random draw", least=0, most=2**63 - 1)
+    eval_prompts: int = setting(200, "held-out prompts, at most a fifth of the distinct ones", least=1)
+    device: str | None = setting(None, "torch device (default: cuda, else mps, else cpu)")
+    precision: str | None = setting(None, "default: bf16 where the hardware has it", choices=("bf16", "fp32"))
+    out: str | None = setting(None, "the run's folder (default: a new one under runs/)")
+    save_every: int = setting(20, "steps between checkpoints; 0: only when interrupted", least=0)
+    resume: str | None = setting(None, "continue the run in this folder")
+
+    def __post_init__(self) -> None:
+        for f in fields(self):
+            check_setting(f.name, getattr(self, f.name), f.metadata)
+        tasks = len(self.tasks)
+        if not tasks or len(set(self.tasks)) != tasks:
+            raise Refusal("--tasks needs distinct names")
+        if self.no_control and tasks > 1:
+            raise Refusal("--no-control needs a single task, as in --tasks positive")
+        for name in ("task_weights", "kl_weights"):
+            if len(getattr(self, name) or self.tasks) != tasks:
+                raise Refusal(f"{flag(name)} needs one number for each task: {tasks}")
+        if self.reward and self.reward_model:
+            raise Refusal("give --reward or --reward-model, not both")
+        if self.algo == "grpo" and self.batch_size % self.group_size:
+            raise Refusal("--batch-size must be a multiple of --group-size")
+        if self.kl_target and not self.kl_coef:
+            raise Refusal("--kl-target needs a --kl-coef above 0 to adapt; --kl-target 0 turns it off")
+        if self.kl_target and self.batch_size >= 5 * self.kl_horizon:
+            raise Refusal("--kl-horizon must exceed a fifth of --batch-size")
+
+
+def resolve_score_every(s: Settings, *, classifier: bool) -> int:
+    """Only a classifier is known to make sense of half a response, and GRPO has no use for early credit."""
+    if s.score_every is not None:
+        return s.score_every
+    return 4 if classifier and s.algo != "grpo" else 0
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_setting(name: str, value: Any, rules: Mapping[str, Any]) -> None:
+    for x in value if isinstance(value, tuple) else [] if value is None else [value]:
+        if x == "" or x not in rules.get("choices", [x]):
+            raise Refusal(f"{flag(name)} can't be {x!r}")
+        if not isinstance(x, str) and not callable(x):
+            least, above, most = rules.get("least", -math.inf), rules.get("above", -math.inf), rules.get("most", 1e30)
+            if not (least <= x <= most and x > above):
+                words = {"least": "at least", "above": "above", "most": "at most"}
+                bounds = [f"{word} {rules[key]}" for key, word in words.items() if rules.get(key, math.inf) < math.inf]
+                raise Refusal(f"{flag(name)} must be a number {' and '.join(bounds)}, not {x}")
