@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -71,17 +72,33 @@ def test_plot_without_torch(tmp_path, finished):
     assert (tmp_path / "run/tokens.png").read_bytes() == (finished / "tokens.png").read_bytes()
 
 
-def test_only_train_imports_the_others():
-    ours = {path.stem for path in ROOT.glob("*.py")}
-    for name in ours - {"train"}:
-        nodes = list(ast.walk(ast.parse((ROOT / f"{name}.py").read_bytes())))
-        imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-        assert not ours & (imported | {node.module for node in nodes if isinstance(node, ast.ImportFrom)})
+def imports_of(*paths):
+    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_bytes()))]
+    names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    names |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    return {name.partition(".")[0] for name in names}
+
+
+OURS = {"run", *(path.stem for path in ROOT.glob("*.py"))}
+
+
+def test_the_stage_files_import_nothing_of_ours_and_run_never_imports_train():
+    assert not OURS & imports_of(*set(ROOT.glob("*.py")) - {ROOT / "train.py"})
+    assert "train" not in imports_of(*ROOT.glob("run/*.py"))
+
+
+def test_every_package_that_we_import_is_required():
+    code = [path for folder in (".", "run", "examples", "docs", "tests") for path in (ROOT / folder).glob("*.py")]
+    required = set(re.findall(r"^\w+", (ROOT / "requirements.txt").read_text(), re.M))
+    assert imports_of(*code) - OURS - {path.stem for path in code} - sys.stdlib_module_names == required - {
+        "setuptools"
+    }
 
 
 def test_the_installed_command_trains_from_any_folder(tmp_path, flags):
     source, prefix, elsewhere = (tmp_path / name for name in ("source", "prefix", "elsewhere"))
     (source / "runs").mkdir(parents=True)
+    shutil.copytree(ROOT / "run", source / "run")
     for file in filter(os.path.isfile, ROOT.glob("[!.]*")):
         shutil.copy(file, source)
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed"]
