@@ -1,0 +1,89 @@
+"""Each solution in docs/exercises.md is applied to the source, and does what its exercise asks."""
+
+import math
+import re
+import sys
+import types
+
+import pytest
+import torch
+from conftest import ROOT, save_lm
+from torch import tensor
+from torch.testing import assert_close
+
+import train
+
+PAGE = (ROOT / "docs/exercises.md").read_text("utf-8")
+
+
+@pytest.fixture
+def solved(monkeypatch, flags):
+    """solved(title) gives the edited module, and a trainer that uses it."""
+
+    def apply(title, **changes):
+        name, diff = re.search(rf"## {title}\n.*?```diff\n--- (\w+)\.py\n(.*?)```", PAGE, re.S).groups()
+        old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
+        source = (ROOT / f"{name}.py").read_text("utf-8")
+        assert source.count(old) == 1
+        module = types.ModuleType("edited")
+        monkeypatch.setitem(sys.modules, "edited", module)
+        exec(source.replace(old, new), vars(module))
+        if name != "train":
+            monkeypatch.setattr(train, name, module)
+        return module, (module if name == "train" else train).load(train.parse(flags(**changes)))[0]
+
+    return apply
+
+
+def test_a_length_penalty(solved, tmp_path):
+    _, t = solved("A length penalty", model=save_lm(tmp_path, eos_token_id=list(range(80))), stop_at_eos=True)
+    batch, _ = t.step(1)
+    charged = train.Trainer.rewards(t, batch, 0.1) - t.rewards(batch, 0.1)
+    assert not batch.mask.all()
+    assert_close(charged, 0.05 * batch.mask)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_an_entropy_bonus(solved, tmp_path, precision):
+    lm = save_lm(tmp_path, initializer_range=0.3)
+    options = dict(model=lm, precision=precision, task_weights="0,0,0", recall_weight=0, steps=100, lr=1e-2)
+    _, t = solved("An entropy bonus", **options)  # nothing but the bonus moves the policy
+    entropies = [-100 * t.step(step)[1]["entropy_loss"] for step in range(1, 11)]
+    assert entropies[0] + 0.3 < entropies[-1] < math.log(len(t.tokenizer))
+
+
+def test_another_kl_estimator(solved):
+    edited, t = solved("Another KL estimator")
+    policy, reference = tensor([[0.5, 0.25]]).log(), tensor([[0.25, 0.5]]).log()
+    rewards = edited.kl_penalized_rewards(torch.zeros(1), policy, reference, torch.ones(1, 2), kl_coef=1)
+    assert_close(rewards, -tensor([[math.log(2) - 0.5, 1 - math.log(2)]]))
+    assert t.step(1)[1]["updates"] == 2
+
+
+def test_your_own_reward(solved):
+    _, t = solved("Your own reward")
+    episodes = [(2, t.tokenizer.encode(" This"))] * 2
+    responses = [t.tokenizer.encode(" film was good"), t.tokenizer.encode(" plot was good")]
+    bonus = t.score(episodes, responses, 0)[0] - train.Trainer.score(t, episodes, responses, 0)[0]
+    assert_close(bonus, tensor([[1.0], [0.0]]))
+    assert t.step(1)[1]["updates"] == 2
+
+
+def test_a_wider_clip_upward(solved):
+    edited, t = solved("A wider clip upward")
+    one = torch.ones(1, 1)
+    assert edited.policy_loss(one, 0 * one, one, one, clip=0.2).item() == pytest.approx(-1.28)
+    assert edited.policy_loss(-one, 0 * one, -one, one, clip=0.2).item() == pytest.approx(0.8)
+    assert t.step(1)[1]["updates"] == 2
+
+
+def test_a_leave_one_out_baseline(solved):
+    edited, t = solved("A leave-one-out baseline", algo="grpo", group_size=3)
+    advantages, _ = edited.group_advantages(tensor([[0.0], [2], [7]]), torch.ones(3, 1), group_size=3)
+    assert advantages.tolist() == [[-4.5], [-1.5], [6]]
+    assert t.step(1)[1]["updates"] == 2
+
+
+def test_every_exercise_has_its_test():
+    titles = re.findall(r"^## (.*)", PAGE, re.M)
+    assert titles and all("test_" + re.sub(r"\W", "_", title.lower()) in globals() for title in titles)
