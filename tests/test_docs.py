@@ -5,20 +5,16 @@ import functools
 import importlib
 import re
 import shlex
-import shutil
 
 import pytest
-import transformers
-from conftest import ROOT, python, save_classifier, save_lm
+from conftest import ROOT, python
 
 import run
 import train
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MODULES = "|".join(path.stem for path in ROOT.glob("*.py"))
-SOURCE = "".join(
-    path.read_text("utf-8") for pattern in ("*.py", "docs/*.py", "tests/*.py") for path in ROOT.glob(pattern)
-)
+MODULES = "|".join(["run", *(path.stem for path in ROOT.glob("*.py"))])
+SOURCE = "".join(path.read_text("utf-8") for pattern in ("*.py", "[dert]*/*.py") for path in ROOT.glob(pattern))
 FLAGS = {run.flag(f.name) for f in dataclasses.fields(train.Settings)} | {"--help"}
 FLAGS |= set(re.findall(r'add_argument\(\s*"(--[\w-]+)"', SOURCE))
 FLAGS |= {"--nproc-per-node", "--no-deps"}  # torchrun's and pip's
@@ -58,18 +54,22 @@ def test_every_function_flag_test_and_link_exists(page):
             train.parse(shlex.split(command))
 
 
-def test_the_example_loop_learns_with_two_copied_files(tmp_path):
-    for name in ("ppo.py", "reward.py"):
-        shutil.copy(ROOT / name, tmp_path)
-    (tmp_path / "loop.py").write_text(example("loop.py").replace("lr=5e-5", "lr=1e-2"))  # a rate for a tiny model
-    classifier = save_classifier(tmp_path / "classifier")
-    words = transformers.AutoTokenizer.from_pretrained(classifier)  # the policy writes only words that it knows
-    lm = save_lm(tmp_path / "lm", vocab_size=len(words))
-    words.save_pretrained(lm)
-    result = python("loop.py", lm, classifier, cwd=tmp_path)
+def test_the_walkthrough_follows_an_episode(parts):
+    pieces = ["--model", parts["model"], "--reward-model", parts["reward_model"], "--data", parts["data"]]
+    result = python(ROOT / "docs/walkthrough.py", *pieces)
     assert result.returncode == 0, result.stderr
-    scores = [float(line.split()[0]) for line in result.stdout.split("\n")[:-1]]
-    assert len(scores) == 15 and min(scores[-3:]) > max(scores[:3])
+    rows = [[float(x) for x in line.split()[-10:]] for line in result.stdout.split("\n\n")[1].split("\n")[1:]]
+    assert len(rows) == 12
+    for logprob, reference, penalty, _, value, advantage, returns, *_ in rows:
+        assert (penalty, returns) == pytest.approx((0.1 * (reference - logprob), advantage + value), abs=0.02)
+
+
+def test_the_example_from_python(parts, monkeypatch):
+    for name in ("model", "data"):
+        monkeypatch.setitem(run.DEFAULTS, name, (parts[name], "unused"))
+    exec(example("from_python.py"), names := {})
+    lengths = [len(sample["response"]) for sample in names["trainer"].describe(names["batch"])]
+    assert names["metrics"]["reward/short"] == pytest.approx(4 - sum(lengths) / len(lengths) / 20, abs=1e-4)
 
 
 def test_the_example_reward(tmp_path):
