@@ -1,7 +1,7 @@
 """What a long job needs and a learner can skip. There is no reinforcement learning in this package.
 
 settings, flags    every setting, and the command line made from them
-sources, loading   models and data by name, put together into a trainer
+sources, loading, labels    models and data by name, put together into a trainer
 base, released, scorers    what `train.Trainer` inherits
 job                a whole run, from loading to pictures
 folder, files      the run folder and its checkpoint
