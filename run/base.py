@@ -1,6 +1,5 @@
 """What a trainer has beside PPO: its prompts, its random draws, and ways to measure it."""
 
-import dataclasses
 import random
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,7 @@ import reward
 from run import evaluation, metrics, scorers
 from run.parallel import choose_hardware
 from run.released import ReleasedNames
-from run.settings import Settings, resolve_score_every
+from run.settings import Settings, resolve_early_credit
 
 
 class BaseTrainer(ReleasedNames):
@@ -25,8 +24,7 @@ class BaseTrainer(ReleasedNames):
         self, s: Settings, lm: Any, tokenizer: Any, scorer: Callable[..., Any], prompts: list[data.Tokens]
     ) -> None:
         self.device = torch.device(s.device) if s.device else choose_hardware(None, None)[0]
-        score_every = resolve_score_every(s, classifier=isinstance(scorer, reward.Classifier))
-        self.s = dataclasses.replace(s, score_every=score_every)
+        self.s = resolve_early_credit(s, classifier=isinstance(scorer, reward.Classifier))
         self.tokenizer = tokenizer
         self.scorer = scorer
         self.prompts, self.held_out = data.split_prompts(prompts, tokenizer, held_out=s.eval_prompts)

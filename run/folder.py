@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from run.errors import Refusal
 from run.files import replacing, to_json
 from run.parallel import processes, rank
-from run.settings import FIRST_RECIPE, flag, plain
+from run.settings import OLD_BEHAVIOUR, flag, plain
 from run.sources import absolute
 
 FORMAT = 1
@@ -173,7 +173,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def saved_settings(settings: type, given: dict[str, Any]) -> dict[str, Any]:
     """The settings of the run to resume. A flag may repeat one of them, but not change it."""
-    config = FIRST_RECIPE | read_config(Path(given["resume"]))
+    config = OLD_BEHAVIOUR | read_config(Path(given["resume"]))
     saved = {}
     for field in dataclasses.fields(settings):
         value = config.get(field.name, field.default)

@@ -15,7 +15,7 @@ from run.errors import Refusal
 from run.folder import saved_settings
 from run.parallel import choose_hardware
 from run.scorers import name_of
-from run.settings import DEFAULTS, Settings, resolve_score_every
+from run.settings import DEFAULTS, Settings, resolve_early_credit
 from run.sources import Sources, T
 
 
@@ -28,7 +28,7 @@ def load(s: Settings, make_trainer: Callable[..., T]) -> tuple[T, dict[str, Any]
     scorer = load_scorer(s, sources)
     lm, tokenizer = sources.load("model", s.model, model.load_lm)
     prompts = load_prompts(s, sources, tokenizer)
-    s = dataclasses.replace(s, **sources.names, score_every=resolve_score_every(s, classifier=not s.reward))
+    s = resolve_early_credit(dataclasses.replace(s, **sources.names), classifier=not s.reward)
 
     config = vars(s) | {"replacements": sources.replacements}
     config["prompts_sha256"] = hashlib.sha256(repr(prompts).encode()).hexdigest()
@@ -40,7 +40,8 @@ def load(s: Settings, make_trainer: Callable[..., T]) -> tuple[T, dict[str, Any]
 def over_saved_settings(s: Settings) -> Settings:
     """For `Settings(resume=RUN)` from Python: whatever is left at its default comes from the run."""
     saved = saved_settings(Settings, {"resume": s.resume})
-    chosen = {f.name: getattr(s, f.name) for f in dataclasses.fields(s) if getattr(s, f.name) != f.default}
+    defaults = vars(Settings(reward=s.reward, tasks=s.tasks)) | {"reward": None, "tasks": Settings.tasks}
+    chosen = {name: value for name, value in vars(s).items() if value != defaults[name]}
     return Settings(**saved | chosen)
 
 

@@ -5,7 +5,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from reward import TASKS
@@ -17,7 +17,7 @@ DEFAULTS = {
     "reward_model": ("lvwerra/distilbert-imdb", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
     "data": ("stanfordnlp/imdb", "prompts.txt"),
 }
-# The first release's recipe. It fills the gaps in an old config.json, so that a run resumes as it began.
+# The recipe of format 1, on which the presets are built.
 FIRST_RECIPE: dict[str, Any] = dict(
     steps=64,
     batch_size=64,
@@ -28,12 +28,19 @@ FIRST_RECIPE: dict[str, Any] = dict(
     warmup_steps=3,
     decay_share=0.5,
     kl_coef=0.17,
+    kl_weights=None,
     lam=0.8,
     recall_weight=1.0,
 )
-# A preset's weights are for negative, neutral and positive. They follow those names, wherever --tasks puts them.
+# What fills the gaps in an old config.json, so that a run resumes as it began.
+OLD_BEHAVIOUR = FIRST_RECIPE | dict(raw_rewards=True)
+# The default lambda is low, which needs a score on every token. A rarer score must reach further back.
+SPARSE_LAM = 0.8
+# These weights, and a preset's, are for negative, neutral and positive. They follow those names in --tasks.
+KL_WEIGHTS = (1.0, 0.5, 0.7)
 PRESETS: dict[str, dict[str, Any]] = {
     "notebook": dict(
+        FIRST_RECIPE,
         min_chars=500,
         max_prompts=20480,
         lr=1.41e-5,
@@ -53,7 +60,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         recall_weight=0.0,
         score_every=0,
     ),
-    "neutral": dict(steps=100, decay_share=0.3, kl_weights=(1.0, 0.25, 1.0), task_weights=(0.5, 2.0, 0.5)),
+    "neutral": dict(
+        FIRST_RECIPE, steps=100, decay_share=0.3, kl_weights=(1.0, 0.25, 1.0), task_weights=(0.5, 2.0, 0.5)
+    ),
 }
 
 
@@ -89,8 +98,10 @@ def plain(name: str, value: Any) -> Any:
 
 def implied_by(given: dict[str, Any]) -> dict[str, Any]:
     """The settings that follow from the given ones."""
-    implied = dict(PRESETS.get(given.get("preset", ""), {}))
-    for name in implied.keys() & {"kl_weights", "task_weights"}:
+    implied = dict(PRESETS.get(given.get("preset", ""), {"kl_weights": KL_WEIGHTS}))
+    if given.get("score_every") != 1 and (given.get("reward") or given.get("score_every") is not None):
+        implied.setdefault("lam", SPARSE_LAM)
+    for name in filter(implied.get, ("kl_weights", "task_weights")):
         by_name = dict(zip(TASKS, implied[name], strict=True))
         implied[name] = tuple(by_name.get(task.lower(), 1.0) for task in given.get("tasks", TASKS))
     return implied
@@ -120,19 +131,21 @@ class Settings:
     stop_at_eos: bool = setting(False, "end a response at any of the model's end tokens")
     # Rewards and advantages
     score_every: int | None = setting(
-        None, "also score every N tokens; 0: once, at the end (default: 4 for classifiers, except with GRPO)", least=0
+        None, "also score every N tokens; 0: once, at the end (default: 1 for classifiers, except with GRPO)", least=0
     )
-    kl_coef: float = setting(0.17, "KL coefficient: the penalty for each nat of KL from the reference", least=0)
-    kl_weights: tuple[float, ...] | None = setting(None, "a factor on --kl-coef for each task", least=0)
+    kl_coef: float = setting(0.2, "KL coefficient: the penalty for each nat of KL from the reference", least=0)
+    kl_weights: tuple[float, ...] | None = setting(
+        None, "a factor on --kl-coef for each task (default: 0.5 for neutral, 0.7 for positive, else 1)", least=0
+    )
     kl_target: float | None = setting(None, "adapt --kl-coef toward this KL a response; 0: off", least=0)
     kl_horizon: int = setting(10000, "episodes over which --kl-coef adapts", least=1)
     algo: str = setting("ppo", "how advantages are estimated", choices=("ppo", "reinforce", "grpo"))
     group_size: int = setting(8, "GRPO's responses to each query", least=2)
     gamma: float = setting(1.0, "discount a token", least=0, most=1)
-    lam: float = setting(0.8, "GAE's lambda: 0 trusts the value head, 1 the sampled rewards", least=0, most=1)
+    lam: float = setting(0.3, f"GAE's lambda; {SPARSE_LAM} unless every token is scored", least=0, most=1)
     task_weights: tuple[float, ...] | None = setting(None, "a factor on each task's policy loss", least=0)
     # The update
-    steps: int = setting(64, "batches to sample and learn from", least=1)
+    steps: int = setting(32, "batches to sample and learn from", least=1)
     batch_size: int = setting(64, "episodes a step, over all processes", least=1)
     minibatch_size: int = setting(32, "episodes a gradient step; lower it to save memory", least=1)
     ppo_epochs: int = setting(1, "passes over each batch", least=1)
@@ -143,7 +156,7 @@ class Settings:
     clip: float = setting(0.2, "clip range of the probability ratio; inf: none", above=0, most=math.inf)
     value_clip: float = setting(math.inf, "clip range of the values; inf: none", above=0, most=math.inf)
     value_weight: float = setting(0.1, "weight of the value loss", least=0)
-    recall_weight: float = setting(1.0, "weight of the recall loss", least=0)
+    recall_weight: float = setting(0.3, "weight of the recall loss", least=0)
     max_grad_norm: float = setting(1.0, "clip the gradient to this norm; inf: never", above=0, most=math.inf)
     max_ratio: float = setting(1000.0, "skip an update with a larger ratio; inf: never", above=1, most=math.inf)
     # The run
@@ -155,6 +168,8 @@ class Settings:
     out: str | None = setting(None, "the run's folder (default: a new one under runs/)")
     save_every: int = setting(20, "steps between checkpoints; 0: only when interrupted", least=0)
     resume: str | None = setting(None, "continue the run in this folder")
+    # New settings go last, so that positional arguments keep their meaning
+    raw_rewards: bool = setting(False, "without early credit, don't subtract each task's mean reward")
 
     def __post_init__(self) -> None:
         for f in fields(self):
@@ -177,11 +192,15 @@ class Settings:
             raise Refusal("--kl-horizon must exceed a fifth of --batch-size")
 
 
-def resolve_score_every(s: Settings, *, classifier: bool) -> int:
+def resolve_early_credit(s: Settings, *, classifier: bool) -> Settings:
     """Only a classifier is known to make sense of half a response, and GRPO has no use for early credit."""
     if s.score_every is not None:
-        return s.score_every
-    return 4 if classifier and s.algo != "grpo" else 0
+        return s
+    if classifier and s.algo != "grpo":
+        return replace(s, score_every=4 if s.preset == "neutral" else 1)
+    # A function that is handed straight to a trainer is a reward that `implied_by` has not seen.
+    unseen = not classifier and not s.reward and s.lam == Settings.lam
+    return replace(s, score_every=0, lam=SPARSE_LAM if unseen else s.lam)
 
 
 def flag(name: str) -> str:

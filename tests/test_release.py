@@ -44,6 +44,11 @@ def test_a_stopped_run_resumes_to_the_same_weights(release, no_pictures):
     assert_same_run(release / "stopped", release / "finished")
 
 
+def test_from_python_too(release, no_pictures):
+    train.train(train.Settings(resume="stopped"))
+    assert_same_run(release / "stopped", release / "finished")
+
+
 def test_a_run_without_a_checkpoint_starts_over_as_it_began(release, no_pictures):
     (release / "stopped/checkpoint.pt").unlink()
     train.main(["--resume", "stopped"])

@@ -34,7 +34,7 @@ def paper_batch(**changes):
 @pytest.mark.parametrize(
     "changes, expected",
     [
-        (dict(score_every=2), [[-0.1, 2, 0.1, -1.2], [-0.2, -1, 4.9, 0]]),
+        (dict(score_every=2, kl_weights="1,1,1"), [[-0.1, 2, 0.1, -1.2], [-0.2, -1, 4.9, 0]]),
         (dict(score_every=2, kl_weights="2,7,0"), [[-0.2, 2, 0.2, -1.4], [0, -1, 5, 0]]),
     ],
 )
@@ -43,7 +43,7 @@ def test_rewards(trainer, changes, expected):
 
 
 def test_rewards_without_early_credit(trainer):
-    rewards = trainer(score_every=0).rewards(paper_batch(), 0.1)
+    rewards = trainer(score_every=0, kl_weights="1,1,1").rewards(paper_batch(), 0.1)
     assert_close(rewards, tensor([[-0.1, 0, 0.1, 1.8], [-0.2, 0, 3.9, 0]]))
 
 
@@ -223,3 +223,38 @@ def test_the_updates_metrics_are_summarized_over_minibatches():
     rows = [(1.0, 2.0, True), (2.0, 9.0, False), (6.0, 3.0, True)]
     log = [dict(zip(("loss", "largest_ratio", "updates"), map(tensor, row), strict=True)) for row in rows]
     assert ppo.summarize(log) == dict(loss=3, largest_ratio=9, updates=2, skipped=1)
+
+
+def test_centring_takes_each_tasks_mean_off_the_last_token():
+    rewards, mask = tensor([[1.0, 2], [6, 0], [0, 7]]), tensor([[1, 1], [1, 0], [1, 1]])
+    centred = reward.centre(rewards, tensor([2.0, 6, 7]), tensor([0, 0, 1]), mask)
+    assert centred.tolist() == [[1, -2], [2, 0], [0, 7]]
+
+
+def paid(parts, lm, function, **changes):
+    options = parts | dict(model=lm, reward_model=None, reward=function, stop_at_eos=True, response_tokens=20)
+    return train.load(train.Settings(**options | changes))[0]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, dict(gamma=0.9), dict(score_every=3), dict(algo="reinforce", gamma=0.9), dict(algo="grpo", group_size=2)],
+)
+def test_a_constant_in_the_reward_changes_no_advantage(parts, tmp_path, changes):
+    lm, results = save_lm(tmp_path, eos_token_id=list(range(36))), []
+    for shift in (0, 50):
+
+        def spaces(completions, tasks, shift=shift, **_):
+            return [text.count(" ") + shift * len(task) for text, task in zip(completions, tasks, strict=True)]
+
+        t = paid(parts, lm, spaces, **changes)
+        results.append(t.estimate(t.step(1)[0])[0])
+    assert_close(*results, atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("constant", [4, -4])
+def test_a_constant_reward_leaves_the_length_alone(parts, tmp_path, constant):
+    lm = save_lm(tmp_path, eos_token_id=list(range(36)))
+    t = paid(parts, lm, lambda tasks, **_: [constant] * len(tasks), steps=40, batch_size=32, minibatch_size=16)
+    lengths = [t.step(step)[1]["response_length"] for step in range(1, 41)]
+    assert 5.5 < sum(lengths[-5:]) / 5 < 10

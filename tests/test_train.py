@@ -54,7 +54,7 @@ def test_the_run_folder(finished):
     names = "config.json eval.json metrics.jsonl model rewards.png samples.jsonl tokens.json tokens.png training.png"
     assert sorted(path.name for path in finished.iterdir()) == names.split()
     config = read_json(finished / "config.json")
-    assert config["format"] == 1 and config["score_every"] == 4 and config["value_clip"] == "inf"
+    assert config["format"] == 1 and config["score_every"] == 1 and config["value_clip"] == "inf"
     assert {f.name for f in dataclasses.fields(train.Settings)} <= set(config)
     assert [(row["step"], row["episodes"]) for row in metrics_of(finished)] == [(1, 12), (2, 24)]
     samples = read_lines(finished / "samples.jsonl")
@@ -118,6 +118,7 @@ def test_every_setting_changes_something(trainer, tmp_path):
     dependent = {
         "kl_horizon": (10, dict(kl_target=1)),
         "group_size": (3, dict(algo="grpo", group_size=2)),
+        "raw_rewards": (True, dict(score_every=0)),
         "no_control": (True, dict(tasks="positive")),
     }
     for name, (value, base) in dependent.items():
@@ -141,6 +142,30 @@ def test_a_setting_without_effect_is_pointed_out(flags, capsys):
 def test_flags_override_the_preset():
     s = train.parse(["--preset", "notebook", "--steps", "3"])
     assert (s.steps, s.batch_size, s.lr, s.kl_target, s.recall_weight, s.score_every) == (3, 256, 1.41e-5, 6, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "changes, expected",
+    [
+        ({}, (1, 0.3, (1, 0.5, 0.7))),
+        (dict(tasks="positive"), (1, 0.3, (0.7,))),
+        (dict(tasks="neutral,negative"), (1, 0.3, (0.5, 1))),
+        (dict(score_every=4), (4, 0.8, (1, 0.5, 0.7))),
+        (dict(score_every=0, lam=0.3), (0, 0.3, (1, 0.5, 0.7))),
+        (dict(algo="grpo", group_size=2), (0, 0.3, (1, 0.5, 0.7))),
+        (dict(preset="neutral"), (4, 0.8, (1, 0.25, 1))),
+        (dict(preset="notebook", min_chars=0), (0, 0.95, None)),
+    ],
+)
+def test_scoring_lambda_and_kl_weights_suit_the_other_settings(trainer, changes, expected):
+    s = trainer(**changes).s
+    assert (s.score_every, s.lam, s.kl_weights) == expected
+
+
+def test_the_defaults_suit_a_reward_function_with_tasks_of_its_own(trainer, tmp_path):
+    (tmp_path / "mine.py").write_text(LETTERS)
+    s = trainer(reward=f"{tmp_path}/mine.py:letters", tasks="words,digits").s
+    assert (s.score_every, s.lam, s.kl_weights) == (0, 0.8, (1, 1))
 
 
 def test_the_learning_rate_warms_up_holds_and_decays(trainer):
@@ -179,9 +204,8 @@ def test_figures_ignore_what_follows_the_end(trainer, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("size", [1, 12])
 def test_responses_of_an_end_token_alone(trainer, tmp_path, size):
-    t = trainer(
-        model=save_lm(tmp_path, eos_token_id=list(range(400))), stop_at_eos=True, batch_size=size, score_every=0
-    )
+    lm = save_lm(tmp_path, eos_token_id=list(range(400)))
+    t = trainer(model=lm, stop_at_eos=True, batch_size=size, score_every=0, raw_rewards=True)
     batch, figures = t.step(1)
     assert figures["response_length"] == 1 and figures["skipped"] == 0 and math.isfinite(figures["policy_loss"])
     assert_close(t.estimate(batch)[1][:, 0], batch.scores[:, -1])
@@ -194,7 +218,7 @@ def test_a_task_weight_scales_that_tasks_advantages(trainer):
 
 
 def test_the_trace_shows_the_extreme_advantages_and_what_made_them(trainer):
-    t = trainer(tasks="positive", score_every=0)
+    t = trainer(tasks="positive", score_every=0, kl_weights=1)
     batch = t.step(2)[0]
     batch.ref_logprobs = batch.logprobs - 2
     episodes, advantages = t.trace(batch), t.estimate(batch)[0]
