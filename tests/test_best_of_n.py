@@ -1,0 +1,39 @@
+"""examples/best_of_n.py."""
+
+import itertools
+import runpy
+
+import pytest
+import torch
+from conftest import ROOT
+
+SCRIPT = str(ROOT / "examples/best_of_n.py")
+example = runpy.run_path(SCRIPT)
+
+
+@pytest.mark.parametrize("n", range(1, 6))
+def test_the_hit_rate_is_the_mean_over_every_choice_of_n(n):
+    torch.manual_seed(n)
+    rewards, hits = torch.randn(4, 5), torch.randint(2, (4, 5)).float()
+    choices = [list(choice) for choice in itertools.combinations(range(5), n)]
+    kept = [hits[row, choice][rewards[row, choice].argmax()] for row in range(4) for choice in choices]
+    assert example["hit_rate"](rewards, hits, n) == pytest.approx(sum(kept).item() / len(kept))
+
+
+def test_the_bound_on_kl():
+    assert [example["kl_bound"](n) for n in (1, 4, 16)] == pytest.approx([0, 0.636, 1.835], abs=1e-3)
+
+
+def test_one_command_draws_the_picture(finished, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["best_of_n.py", str(finished), "--samples", "6", "--out", str(tmp_path / "a.png")])
+    example["main"]()
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("best of")]
+    rates = [int(row[-1].strip("%")) for row in rows]
+    assert [row[2] for row in rows] == ["1,", "2,", "4,", "6,"] and rates == sorted(rates) and rates[0] < rates[-1]
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_unfinished_run_gets_one_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["best_of_n.py", str(tmp_path)])
+    with pytest.raises(SystemExit, match="not a finished run"):
+        runpy.run_path(SCRIPT, run_name="__main__")
