@@ -254,10 +254,10 @@ def main() -> None:
                 runs.append((read(folder / "config.json") | {"out": str(folder)}, metrics))
             elif len(args.runs) > 1:
                 print(f"Leaving out {folder}, which has no step yet.", file=sys.stderr)
-        if not runs:
+        if len(args.runs) == 1 and (drawn := draw_run(args.runs[0])):
+            print(*drawn, sep="\n")
+        elif not runs:
             raise Refusal("there is no finished step to draw yet")
-        if len(args.runs) == 1:
-            print(*draw_run(args.runs[0]), sep="\n")
         else:
             if args.out.suffix[1:].lower() not in ("", *FigureCanvasBase.get_supported_filetypes()):
                 raise Refusal(f"--out {args.out} is no kind of picture: end its name with .png")

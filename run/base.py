@@ -1,5 +1,6 @@
 """What a trainer has beside PPO: its prompts, its random draws, and ways to measure it."""
 
+import copy
 import random
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,11 @@ import data
 import model
 import reward
 from run import evaluation, metrics, scorers
+from run.errors import Refusal
 from run.parallel import choose_hardware
 from run.released import ReleasedNames
 from run.settings import Settings, resolve_early_credit
+from run.sources import Sources
 
 
 class BaseTrainer(ReleasedNames):
@@ -30,8 +33,25 @@ class BaseTrainer(ReleasedNames):
         self.prompts, self.held_out = data.split_prompts(prompts, tokenizer, held_out=s.eval_prompts)
         self.controls = [data.encode_control(None if s.no_control else task, tokenizer) for task in s.tasks]
         self.stop_at = model.end_tokens(lm, tokenizer) if s.stop_at_eos else []
-        longest_query = max(map(len, self.controls)) + max(map(len, prompts))
-        model.check_length(lm, query=longest_query, response=s.response_tokens)
+        self.longest_query = max(map(len, self.controls)) + max(map(len, prompts))
+        model.check_length(lm, query=self.longest_query, response=s.response_tokens)
+
+    def reference_lm(self, lm: Any) -> Any:
+        """The model that KL is measured from. It scores the policy's token ids, so they must mean the same to it."""
+        if not self.s.reference:
+            return copy.deepcopy(lm)
+        other, its_tokenizer = Sources({}).load("reference", self.s.reference, model.load_lm)
+        ours, theirs = (len(x.get_output_embeddings().weight) for x in (lm, other))
+        if its_tokenizer.get_vocab() != self.tokenizer.get_vocab() or theirs < ours:
+            raise Refusal(f"--reference {self.s.reference} has another vocabulary than --model")
+        model.check_length(other, query=self.longest_query, response=self.s.response_tokens)
+        return other
+
+    def within_cap(self, tasks: Tensor) -> Tensor:
+        """True on the tokens that --task-tokens allows, (batch, response). `tasks` is (batch,) task numbers."""
+        s = self.s
+        caps = tasks.new_tensor(s.task_tokens or [s.response_tokens] * len(s.tasks))
+        return torch.arange(s.response_tokens, device=tasks.device) < caps[tasks, None]
 
     def episodes(self, step: int) -> list[data.Episode]:
         s = self.s

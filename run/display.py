@@ -35,7 +35,7 @@ def report(folder: Path, before: dict[str, Any], after: dict[str, Any], samples:
     print(f"\n{'held out':<{width}}" + "".join(f"{name:>16}" for name in columns))
     for task in after:
         pairs = [(before[task][name], after[task][name], style) for name, style in columns.items()]
-        cells = ["-" if None in (a, b) or math.isnan(b) else f"{a:{f}} -> {b:{f}}" for a, b, f in pairs]
+        cells = [table_cell(*pair, trained=before is not after) for pair in pairs]
         print(f"{task:<{width}}" + "".join(f"{cell:>16}" for cell in cells))
     print("\nThe best sample of each task:")
     for task in after:
@@ -44,7 +44,15 @@ def report(folder: Path, before: dict[str, Any], after: dict[str, Any], samples:
         variety = after[task]["distinct_2"]
         if variety is not None and variety < max(0.1, (before[task]["distinct_2"] or 0) / 2):
             print(f"Warning: {task} shows collapse (distinct_2 {variety:.2f}). Read its samples; raise --kl-coef.")
-    print(f"\nPictures: {folder / 'rewards.png'}, training.png, tokens.png\nModel:    {folder / 'model'}")
+    print(f"\nPictures in {folder}:", ", ".join(sorted(path.name for path in folder.glob("*.png"))) or "none")
+    if (folder / "model").is_dir():
+        print(f"Model: {folder / 'model'}")
+
+
+def table_cell(before: float | None, after: float | None, style: str, *, trained: bool) -> str:
+    if before is None or after is None or math.isnan(after):
+        return "-"
+    return f"{before:{style}} -> {after:{style}}" if trained else f"{after:{style}}"
 
 
 def show(sample: dict[str, Any]) -> str:

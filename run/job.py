@@ -23,10 +23,14 @@ def whole_run(s: Settings, load: Callable[[Settings], tuple[Any, dict[str, Any]]
     with folder.open(config):
         progress = folder.load_checkpoint(trainer.policy, trainer.optimizer)
         if progress is None:
-            say(f"Measuring the untrained model on {len(trainer.held_out)} held-out prompts.")
+            say(f"Measuring the model on {len(trainer.held_out)} held-out prompts.")
             progress = {"metrics": [], "kl_coef": trainer.kl_coef, "before": trainer.evaluate("before")}
-        loop(trainer, folder, progress)
-        finish(trainer, folder, progress["before"])
+        if trainer.s.steps:
+            loop(trainer, folder, progress)
+            finish(trainer, folder, progress["before"])
+        elif rank() == 0:
+            only_measured = [sample | {"phase": "after"} for sample in progress["before"]["samples"]]
+            write_results(folder, progress["before"], progress["before"] | {"samples": only_measured})
     return folder.path
 
 
@@ -60,11 +64,15 @@ def finish(trainer: Any, folder: Folder, before: dict[str, Any]) -> None:
     if rank() == 0:
         export = folder.path / "model"
         trainer.policy.export(export, trainer.tokenizer, tokens=s.response_tokens, stop_at=trainer.stop_at)
-        folder.write("samples.jsonl", before["samples"] + after["samples"])
         folder.write("tokens.json", trainer.trace(one_more))
-        plot.draw_run(folder.path)
-        folder.complete({"before": before["figures"], "after": after["figures"]})
-        report(folder.path, before["figures"], after["figures"], after["samples"])
+        write_results(folder, before, after)
+
+
+def write_results(folder: Folder, before: dict[str, Any], after: dict[str, Any]) -> None:
+    folder.write("samples.jsonl", before["samples"] + after["samples"])
+    plot.draw_run(folder.path)
+    folder.complete({"before": before["figures"], "after": after["figures"]})
+    report(folder.path, before["figures"], after["figures"], after["samples"])
 
 
 def check_not_stuck(metrics: list[dict[str, Any]], *, max_ratio: float) -> None:

@@ -16,14 +16,14 @@ from run.folder import saved_settings
 from run.parallel import choose_hardware
 from run.scorers import name_of
 from run.settings import DEFAULTS, Settings, resolve_early_credit
-from run.sources import Sources, T
+from run.sources import Sources, T, absolute
 
 
 def load(s: Settings, make_trainer: Callable[..., T]) -> tuple[T, dict[str, Any]]:
     """The trainer, and the content of its config.json."""
     s = over_saved_settings(s) if s.resume else s
     device, precision = choose_hardware(s.device, s.precision)
-    s = dataclasses.replace(s, device=str(device), precision=precision)
+    s = dataclasses.replace(s, device=str(device), precision=precision, reference=s.reference and absolute(s.reference))
     sources = Sources(DEFAULTS)
     scorer = load_scorer(s, sources)
     lm, tokenizer = sources.load("model", s.model, model.load_lm)

@@ -145,7 +145,7 @@ class Settings:
     lam: float = setting(0.3, f"GAE's lambda; {SPARSE_LAM} unless every token is scored", least=0, most=1)
     task_weights: tuple[float, ...] | None = setting(None, "a factor on each task's policy loss", least=0)
     # The update
-    steps: int = setting(32, "batches to sample and learn from", least=1)
+    steps: int = setting(32, "batches to sample and learn from; 0: only measure", least=0)
     batch_size: int = setting(64, "episodes a step, over all processes", least=1)
     minibatch_size: int = setting(32, "episodes a gradient step; lower it to save memory", least=1)
     ppo_epochs: int = setting(1, "passes over each batch", least=1)
@@ -170,6 +170,8 @@ class Settings:
     resume: str | None = setting(None, "continue the run in this folder")
     # New settings go last, so that positional arguments keep their meaning
     raw_rewards: bool = setting(False, "without early credit, don't subtract each task's mean reward")
+    task_tokens: tuple[int, ...] | None = setting(None, "a cap on each task's response, in tokens", least=1)
+    reference: str | None = setting(None, "the frozen model that KL is measured from (default: --model)")
 
     def __post_init__(self) -> None:
         for f in fields(self):
@@ -179,9 +181,11 @@ class Settings:
             raise Refusal("--tasks needs distinct names")
         if self.no_control and tasks > 1:
             raise Refusal("--no-control needs a single task, as in --tasks positive")
-        for name in ("task_weights", "kl_weights"):
+        for name in ("task_weights", "kl_weights", "task_tokens"):
             if len(getattr(self, name) or self.tasks) != tasks:
                 raise Refusal(f"{flag(name)} needs one number for each task: {tasks}")
+        if max(self.task_tokens or [0]) > self.response_tokens:
+            raise Refusal(f"--task-tokens can't pass --response-tokens, which is {self.response_tokens}")
         if self.reward and self.reward_model:
             raise Refusal("give --reward or --reward-model, not both")
         if self.algo == "grpo" and self.batch_size % self.group_size:

@@ -186,7 +186,7 @@ def test_the_largest_tensor_does_not_grow_with_the_batch(trainer):
 def test_models_that_cannot_continue_a_text_are_refused_by_name(tmp_path, flags):
     assert "bert is an encoder (bert)" in fails(*flags(model=save_classifier(tmp_path / "bert")))
     transformers.T5Config().save_pretrained(tmp_path / "t5")
-    assert "t5 is an encoder-decoder" in fails(*flags(model=tmp_path / "t5"))
+    assert "t5 is an encoder-decoder (t5): train it with examples/dialogue.py" in fails(*flags(model=tmp_path / "t5"))
     save_lm(tmp_path / "mute")
     for file in (tmp_path / "mute").glob("tokenizer*"):
         file.unlink()

@@ -102,6 +102,7 @@ CHANGES = dict(
     eval_prompts=2,
     precision="bf16",
     positive_label="negative",
+    task_tokens="2,6,6",
 )
 
 
@@ -123,7 +124,7 @@ def test_every_setting_changes_something(trainer, tmp_path):
     }
     for name, (value, base) in dependent.items():
         assert outcome(**base | {name: value}) != outcome(**base), name
-    tested_elsewhere = set("model reward_model reward data text_column device out save_every resume".split())
+    tested_elsewhere = set("model reference reward_model reward data text_column device out save_every resume".split())
     assert {*CHANGES, *dependent, *tested_elsewhere} == {f.name for f in dataclasses.fields(train.Settings)}
 
 
@@ -264,7 +265,7 @@ def test_a_guard_that_skips_for_ever_stops_the_run(tmp_path, flags, monkeypatch)
         (dict(tasks="happy"), "unknown task 'happy'"),
         (dict(tasks="positive,positive"), "distinct"),
         (dict(tasks="positive,"), "--tasks"),
-        (dict(steps=0), "--steps must be a number at least 1"),
+        (dict(steps=-1), "--steps must be a number at least 0"),
         (dict(steps="many"), "--steps"),
         (dict(lr="nan"), "--lr"),
         (dict(kl_coef="inf"), "--kl-coef"),
