@@ -90,9 +90,8 @@ def test_the_stage_files_import_nothing_of_ours_and_run_never_imports_train():
 def test_every_package_that_we_import_is_required():
     code = [path for folder in (".", "run", "examples", "docs", "tests") for path in (ROOT / folder).glob("*.py")]
     required = set(re.findall(r"^\w+", (ROOT / "requirements.txt").read_text(), re.M))
-    assert imports_of(*code) - OURS - {path.stem for path in code} - sys.stdlib_module_names == required - {
-        "setuptools"
-    }
+    local = OURS | {"examples"} | {path.stem for path in code}
+    assert imports_of(*code) - local - sys.stdlib_module_names == required - {"setuptools"}
 
 
 def test_the_installed_command_trains_from_any_folder(tmp_path, flags):

@@ -28,8 +28,9 @@ def test_one_command_draws_the_picture(finished, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["best_of_n.py", str(finished), "--samples", "6", "--out", str(tmp_path / "a.png")])
     example["main"]()
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("best of")]
-    rates = [int(row[-1].strip("%")) for row in rows]
-    assert [row[2] for row in rows] == ["1,", "2,", "4,", "6,"] and rates == sorted(rates) and rates[0] < rates[-1]
+    assert [row[2] for row in rows] == ["1,", "2,", "4,", "6,"]
+    gains = torch.tensor([[int(cell[:-1]) for cell in row if cell.endswith("%")] for row in rows]).diff(dim=0)
+    assert gains.shape == (3, 3) and gains.min() >= 0 and gains.max() > 0
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
