@@ -43,7 +43,8 @@ def split_prompts(
     texts = tokenizer.batch_decode(prompts) if prompts else []
     distinct = dict(zip(texts, prompts, strict=True))
     if len(distinct) < 2:
-        raise Refusal(f"--data gives {len(distinct)} distinct prompts: at least 2 are needed, to hold one out")
+        advice = "the texts open alike, so raise --prompt-tokens" if prompts[1:] else "add texts, or lower --min-chars"
+        raise Refusal(f"--data gives {len(distinct)} distinct prompts, and at least 2 are needed: {advice}")
     shuffled = sorted(distinct, key=lambda text: hashlib.sha256(text.encode()).digest())
     count = min(held_out, max(1, len(distinct) // 5))
     held = {text: distinct[text] for text in shuffled[:count]}
@@ -62,7 +63,8 @@ def draw_batch(
 
 def encode_control(task: str | None, tokenizer: PreTrainedTokenizerBase) -> Tokens:
     """What stands before a prompt: the tokenizer's start token if it adds one, then `[task]` as ordinary text."""
-    start = [i for i in tokenizer.encode("a")[:1] if i in tokenizer.all_special_ids and i != tokenizer.unk_token_id]
+    whole = tokenizer.encode("a")
+    start = whole[: whole.index(tokenizer.encode("a", add_special_tokens=False)[0])]
     return start + (tokenizer.encode(f"[{task}]", add_special_tokens=False) if task else [])
 
 
@@ -124,47 +126,70 @@ def read_file(path: Path, column: str) -> Iterator[Any]:
 
 
 def read_table(file: TextIO, column: str) -> Iterator[str]:
-    """The header is the first row that names the column, and the delimiter is the one under which it does."""
     csv.field_size_limit(MAX_BYTES)
-    rows = ((n, d, next(csv.reader([line], delimiter=d))) for n, line in enumerate(file, 1) for d in ",;\t")
-    top = []
-    for number, delimiter, header in rows:  # noqa: B007
-        if any(same_name(name, column) for name in header) or "\0" in "".join(header):
-            break
-        if number <= 5:
-            top.append(header)
-    else:
-        header = max(top, key=lambda row: min(sum(map(bool, row)), 2), default=[])  # the likeliest, for the message
+    header_line, delimiter, header = find_header(file, column)
     index = header.index(find_column(header, column))
     # In a file of one column, a comma or a semicolon is part of the text.
     reader = csv.reader(file, delimiter=delimiter if len(header) > 1 else "\0", strict=True)
+    line = header_line + 1  # where the next row starts
     try:
         for row in reader:
             if any(cell.strip() for cell in row[len(header) :]):
                 raise csv.Error("more cells than the header has")
+            if len(header) > 1 and any(holds_rows(cell, delimiter) for cell in row):
+                raise csv.Error("a quote swallows the rows below it")
+            if len(row) <= index and any(map(str.isalpha, "".join(row))):
+                raise Refusal(f"line {line} has too few cells to reach the column {column!r}")
             yield from row[index : index + 1]
+            line = header_line + reader.line_num + 1
     except csv.Error as error:
         advice = "put the text in double quotes, and double the quotes inside it"
-        raise Refusal(f"line {number + reader.line_num}: {error}: {advice}") from error
+        raise Refusal(f"line {line}: {error}: {advice}") from error
+
+
+def find_header(file: TextIO, column: str) -> tuple[int, str, list[str]]:
+    """The line, delimiter and cells of the first row that names the column. Titles may stand above it, but no data."""
+    seen: list[list[str]] = []
+    for line, text in enumerate(itertools.islice(file, 20), 1):
+        if "\0" in text:
+            raise UnicodeError
+        for delimiter in ",;\t":
+            row = next(csv.reader([text], delimiter=delimiter))
+            cells = [cell for cell in row if cell.strip()]
+            under_a_row = line > 1 and len(seen[-3]) >= max(len(cells), 2)  # the line above, by the same delimiter
+            mixed = 0 < sum(map(str.isdigit, cells)) < len(cells)  # numbers beside words
+            is_data = under_a_row or (mixed and (line > 1 or column.isdigit()))
+            if not is_data and any(same_name(cell, column) for cell in cells):
+                return line, delimiter, row
+            seen.append(cells)
+    likeliest = max(seen[:15], key=lambda cells: min(len(cells), 2), default=[])
+    advice = "name yours with --text-column, or add a header as the first line if there is none"
+    raise Refusal(f"no column {column!r} in the header {likeliest!r:.300}: {advice}")
+
+
+def holds_rows(cell: str, delimiter: str) -> bool:
+    """Whether a cell's line breaks look like the ends of rows: it has tabs too, or an id or a label at each break."""
+    if "\n" not in cell or delimiter == "\t":
+        return "\n" in cell and "\t" in cell
+    numbers = re.findall(rf"{delimiter}\d\d?\n|\n\d+{delimiter}(?! |\d\d\d)", cell)  # but not "1, the" or "1,000"
+    return len(numbers) == cell.count("\n")
 
 
 def read_json(file: TextIO, column: str, *, lines: bool) -> Iterator[Any]:
     """Strings, objects that have the column, or one object of columns. A number stays the text it was."""
-    names: dict[str, None] = {}
-    for number, text in enumerate(file if lines else [file.read()]):
+    for line, text in enumerate(file if lines else [file.read()], 1):
         try:
             value = json.loads(text, parse_int=str, parse_float=str) if text.strip() else None
         except json.JSONDecodeError as error:
-            raise Refusal(f"line {number + (1 if lines else error.lineno)} is not JSON: {error.msg}") from error
-        for row in value if isinstance(value, list) and not lines else [value]:
-            if isinstance(row, dict):
-                names |= dict.fromkeys(row)
-                cell = next((row[name] for name in row if same_name(name, column)), None)
-                yield from cell if isinstance(cell, list) and row is value and not lines else [cell]
-            else:
+            misnamed = text.strip() in ("[", "{") if lines else error.msg == "Extra data"
+            advice = ": name a file .jsonl if it has a value on each line, and .json if just one" if misnamed else ""
+            raise Refusal(f"line {line if lines else error.lineno} is not JSON ({error.msg}){advice}") from error
+        for number, row in enumerate(value if isinstance(value, list) and not lines else [value], line):
+            if not isinstance(row, dict):
                 yield row
-    if names:
-        find_column(list(names), column)
+            elif row:
+                cell = row[find_column(list(row), column, where=f"{'line' if lines else 'row'} {number} has ")]
+                yield from cell if isinstance(cell, list) and row is value and not lines else [cell]
 
 
 def read_parquet(path: Path, column: str) -> Iterator[Any]:
@@ -185,7 +210,8 @@ def read_hub(name: str, column: str) -> Iterator[Any]:
     try:
         dataset = datasets.load_dataset(name, split="train")
     except ValueError as error:
-        raise Refusal(error) from error
+        cause = str(error).split(". ")[0].split("\n")[0]  # the rest is advice for callers of `datasets`
+        raise Refusal(f"{cause}: save the part that you want with `to_parquet`, and give that file") from error
     yield from dataset[find_column(dataset.column_names, column)]
 
 
@@ -193,13 +219,11 @@ def same_name(name: str, column: str) -> bool:
     return name.strip().casefold() == column.strip().casefold()
 
 
-def find_column(names: Sequence[str], column: str) -> str:
-    if "\0" in "".join(names):
-        raise UnicodeError
+def find_column(names: Sequence[str], column: str, where: str = "") -> str:
     for name in names:
         if same_name(name, column):
             return name
-    raise Refusal(f"no column {column!r} among {list(names)!r:.300}: name yours with --text-column")
+    raise Refusal(f"{where}no column {column!r} among {list(names)!r:.300}: name yours with --text-column")
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import data
 from run.errors import Refusal
 
 Example = tuple[str, int]  # a text, and the number of its class
-NUMBER = re.compile(r"-?\d+(\.\d+)?")
+NUMBER = re.compile(r"-?\d+(\.\d+)?(e[+-]?\d+)?", re.ASCII)
 
 
 def read_labelled(source: str, positive_label: str | None = None) -> tuple[list[Example], list[str]]:
@@ -30,10 +30,14 @@ def read_labelled(source: str, positive_label: str | None = None) -> tuple[list[
     found = sorted({label for _, label in rows})
     if len(found) < 2:
         raise Refusal(f"{source} has a single class, {found[0]!r}: a classifier needs at least two")
+    words = [label for label in found if not NUMBER.fullmatch(label)]
+    if 0 < len(words) < len(found):  # "n/a" among 0 and 1 is no third class
+        raise Refusal(f"{source} has the label {words[0]!r:.40} among numbers: mend it, or name every class in words")
     if len(found) == 2:
         positive = find_positive(found, positive_label)
         print(f"The label {positive!r} counts as positive.")
         return [(text, int(label == positive)) for text, label in rows], ["NEGATIVE", "POSITIVE"]
+    print(f"There are {len(found)} classes: {found!r:.300}")
     numbers = {label: number for number, label in enumerate(found)}
     return [(text, numbers[label]) for text, label in rows], found
 

@@ -1,6 +1,7 @@
 import collections
 import json
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -51,19 +52,71 @@ def test_a_cell_may_be_long_and_span_lines(tmp_path):
         ("a.csv", b"My title\nid;review\n1;film", "'id', 'review'.*--text-column"),
         ("a.csv", b"id,review\n1,a film, a plot, a cast", "'id', 'review'"),
         ("a.csv", b"text,id\nGood, but slow,1", "line 2: more cells"),
-        ("a.csv", b'text,id\n"Good,1\nBad,2', "line 3"),
+        ("a.csv", b'text,id\n"Good,1\nBad,2', "line 2"),
         ("a.csv", b"", "no column"),
         ("a.jsonl", b'{"review": "film"}', "'review'"),
         ("a.jsonl", b'"film"\n{broken', "line 2 is not JSON"),
         ("a.json", b'[{"text": ["film"]}]', "not text"),
         ("a.parquet", b"film", "a.parquet"),
         ("a.xlsx", b"PK", "save it as one of"),
+        ("a.csv", b"id,type,body\n1,text,Good film\n2,image,Bad film", "'id', 'type', 'body'"),
+        ("a.csv", b"id,type,body\n\n1,text,Good film", "'id', 'type', 'body'"),
+        ("a.tsv", b"type\tbody\nimage\tBad film\ntext\tGood film", "'type', 'body'"),
+        ("a.tsv", b"Good film\t1\nBad film\t0", "add a header"),
+        ("a.tsv", b'id\ttext\n1\tFine\n2\t"Good\n3\tBad\n4\tA screen of 32"\n5\tDull', "line 3: a quote swallows"),
+        ("a.csv", b'id,text\n2,"Good\n3,Bad\n4,A screen of 32"', "line 2: a quote swallows"),
+        ("a.csv", b'text,label\n"Good,1\nA screen of 32",0', "line 2: a quote swallows"),
+        ("a.csv", b"id,text\n1,Good\n2;Bad", "line 3 has too few cells"),
+        ("a.json", b'{"text": "Good"}\n{"text": "Bad"}', r"line 2 .*\.jsonl if it has a value on each line"),
+        ("a.jsonl", b'[\n"Good"\n]', r"line 1 .*\.json if just one"),
+        ("a.jsonl", b'{"text": "Good"}\n\n{"review": "Bad"}', "line 3 has no column 'text' among .'review'"),
+        ("a.json", b'[{"text": "Good"}, {"review": "Bad"}]', "row 2 has no column"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         list(data.read_texts(str(tmp_path / name)))
+
+
+@pytest.mark.parametrize("content", ["Good film\t1\nBad film\t0\nDull\t0", '"0","1467","Bad film"\n"4","1468","Good"'])
+def test_a_label_is_never_taken_for_the_name_of_a_column(tmp_path, content):
+    (tmp_path / "a.tsv").write_text(content)
+    with pytest.raises(ValueError, match="add a header"):
+        list(data.read_texts(str(tmp_path / "a.tsv"), "0"))
+
+
+def test_columns_that_pandas_numbered_and_cells_that_only_resemble_rows_are_read(tmp_path):
+    (tmp_path / "a.csv").write_text(',0\n0,"It cost\n1,000 dollars"\n1,"Faults:\n1, the plot"')
+    assert list(data.read_texts(str(tmp_path / "a.csv"), "0")) == ["It cost\n1,000 dollars", "Faults:\n1, the plot"]
+
+
+@pytest.mark.parametrize("kind", ["saved", "saved splits", "no train split", "configurations"])
+def test_a_data_set_folder_is_read_or_gets_advice_that_works(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    dataset, folder = datasets.Dataset.from_dict({"text": CELLS}), tmp_path / "set"
+    if kind.startswith("saved"):
+        (dataset if kind == "saved" else datasets.DatasetDict(train=dataset, test=dataset)).save_to_disk(folder)
+    else:
+        dataset.to_parquet(folder / "test.parquet")
+    if kind == "configurations":
+        configs = "".join(f"- config_name: {name}\n  data_files: test.parquet\n" for name in ("en", "fr"))
+        (folder / "README.md").write_text(f"---\nconfigs:\n{configs}---\n")
+    try:
+        texts = list(data.read_texts(str(folder)))
+    except data.Refusal as refusal:
+        assert "to_parquet" in str(refusal) and "load_" not in str(refusal)
+        dataset.to_parquet(tmp_path / "part.parquet")
+        texts = list(data.read_texts(str(tmp_path / "part.parquet")))
+    assert texts == CELLS
+
+
+def test_texts_that_open_alike_name_the_flag_that_helps():
+    tokenizer = make_tokenizer()
+    texts = [f"This film was good {text}" for text in TEXTS]
+    with pytest.raises(ValueError, match="raise --prompt-tokens"):
+        data.split_prompts(list(data.make_prompts(texts, tokenizer, tokens=4)), tokenizer, held_out=1)
+    assert all(data.split_prompts(list(data.make_prompts(texts, tokenizer, tokens=5)), tokenizer, held_out=1))
 
 
 def test_a_file_over_the_limit_is_refused_unread(tmp_path, monkeypatch):

@@ -75,6 +75,7 @@ def test_three_classes_become_tasks(finetune, tmp_path, capsys):
         ("text,label", [(text, 1) for text in TEXTS], [], "a single class, '1'"),
         ("text,label", [*ROWS, ("A film", "")], [], "no label for the text 'A film'"),
         ("text,label", [("A film", "up"), ("A plot", "down")], [], "--positive-label"),
+        ("text,label", [*ROWS, ("A film", "N/A")], [], "the label 'n/a' among numbers"),
         ("text,label", [], [], "at least 2"),
         ("text,label", ROWS, ["--lm-steps", 0], "--lm-steps"),
         ("text,label", ROWS, ["--encoder", "nobody/nothing"], "--encoder nobody/nothing"),
