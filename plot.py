@@ -34,7 +34,8 @@ STYLE: Any = {
     "savefig.dpi": 130,
 }
 # What config.json holds beside the settings that shape a run.
-INCIDENTAL = {"seed", "out", "resume", "save_every", "preset", "replacements", "prompts_sha256", "versions", "hardware"}
+INCIDENTAL = {"seed", "out", "resume", "save_every", "preset", "replacements", "versions", "hardware"}
+INCIDENTAL |= {"prompts_sha256", "weights_sha256"}
 # What each row of a file must hold to be drawn.
 REQUIRED = {
     "samples.jsonl": {"task", "phase", "reward"},
@@ -243,7 +244,7 @@ def read(path: Path) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Redraw one run's pictures, or compare several runs.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    parser.add_argument("--out", type=Path, default="compare.png", help="where a comparison goes; default: %(default)s")
+    parser.add_argument("--out", type=Path, help="where the comparison goes, even of one run; default: compare.png")
     args = parser.parse_args()
     try:
         runs = []
@@ -254,16 +255,18 @@ def main() -> None:
                 runs.append((read(folder / "config.json") | {"out": str(folder)}, metrics))
             elif len(args.runs) > 1:
                 print(f"Leaving out {folder}, which has no step yet.", file=sys.stderr)
-        if len(args.runs) == 1 and (drawn := draw_run(args.runs[0])):
+        if len(args.runs) == 1 and not args.out and (drawn := draw_run(args.runs[0])):
             print(*drawn, sep="\n")
         elif not runs:
             raise Refusal("there is no finished step to draw yet")
         else:
-            if args.out.suffix[1:].lower() not in ("", *FigureCanvasBase.get_supported_filetypes()):
-                raise Refusal(f"--out {args.out} is no kind of picture: end its name with .png")
+            out = args.out or Path("compare.png")
+            out = out if out.suffix else Path(f"{out}.png")
+            if out.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+                raise Refusal(f"--out {out} is no kind of picture: end its name with .png")
             with matplotlib.rc_context(STYLE):
-                compare_figure(runs).savefig(args.out)
-            print(args.out)
+                compare_figure(runs).savefig(out)
+            print(out)
     except (OSError, Refusal) as error:
         sys.exit(f"error: {error}")
 

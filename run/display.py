@@ -1,17 +1,33 @@
 """What the user sees: the progress bar, samples, and the final table."""
 
 import math
+import statistics
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from run.parallel import rank
+from run.parallel import processes, rank
 
 
 def say(text: str) -> None:
     if rank() == 0:
         tqdm.write(text)
+
+
+def introduce(trainer: Any, config: dict[str, Any], folder: Path) -> None:
+    """What this run is made of, now that every default is settled."""
+    shared = f", {processes()} processes" if processes() > 1 else ""
+    distinct = len(set(map(tuple, trainer.prompts)))
+    parts = {
+        "device": f"{config['device']}, {config['precision']}{shared}",
+        "model": config["model"],
+        "reference": config.get("reference"),
+        "reward": config["reward"] or config["reward_model"],
+        "data": f"{config['data']} ({len(trainer.prompts):,} training prompts, {distinct:,} distinct)",
+        "folder": folder,
+    }
+    say("\n".join(f"{name:<10}{value}" for name, value in parts.items() if value))
 
 
 def progress_bar(*, done: int, steps: int) -> tqdm:
@@ -44,6 +60,9 @@ def report(folder: Path, before: dict[str, Any], after: dict[str, Any], samples:
         variety = after[task]["distinct_2"]
         if variety is not None and variety < max(0.1, (before[task]["distinct_2"] or 0) / 2):
             print(f"Warning: {task} shows collapse (distinct_2 {variety:.2f}). Read its samples; raise --kl-coef.")
+        empty = statistics.mean(not sample["response"].strip() for sample in samples if sample["task"] == task)
+        if empty > 0.2:
+            print(f"Warning: {empty:.0%} of the {task} responses are empty. Check what the reward pays for no text.")
     print(f"\nPictures in {folder}:", ", ".join(sorted(path.name for path in folder.glob("*.png"))) or "none")
     if (folder / "model").is_dir():
         print(f"Model: {folder / 'model'}")

@@ -6,8 +6,8 @@ import sys
 import typing
 from typing import Any, NoReturn
 
+from run.config import saved_settings
 from run.errors import Refusal
-from run.folder import saved_settings
 from run.settings import Settings, flag
 from run.sources import absolute
 

@@ -1,14 +1,10 @@
-"""The run folder: its files, its checkpoint, and the settings that a resumed run takes from it."""
+"""The run folder: its files, its lock and its checkpoint."""
 
-import dataclasses
-import importlib.metadata
-import json
-import math
 import os
-import platform
+import shlex
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +12,11 @@ import filelock
 import torch
 from torch import Tensor, nn
 
-from run.errors import Refusal
+from run.config import check_same_experiment, read_config, to_record
+from run.errors import Refusal, out_of_memory
 from run.files import replacing, to_json
-from run.parallel import processes, rank
-from run.settings import OLD_BEHAVIOUR, flag, plain
-from run.sources import absolute
+from run.parallel import rank
 
-FORMAT = 1
 FILES = ("config.json", "metrics.jsonl", "eval.json", "samples.jsonl", "tokens.json", "checkpoint.pt", "model")
 
 
@@ -32,6 +26,7 @@ class Folder:
     def __init__(self, path: str | None, *, resume: bool) -> None:
         self.path = Path(path or time.strftime(f"runs/%Y%m%d-%H%M%S-{os.getpid()}"))
         self.resume = resume
+        self.lock = filelock.FileLock(self.path / "lock")
         self.check_unused()
 
     def check_unused(self) -> None:
@@ -52,46 +47,37 @@ class Folder:
 
     @contextmanager
     def open(self, config: dict[str, Any]) -> Iterator[None]:
-        """Start the run, or make sure that a resumed one still has its data."""
-        with ExitStack() as stack:
-            if rank() == 0:
-                stack.enter_context(self.locked())
+        """Start the run, or make sure that a resumed one still has its models and data."""
+        with self.locked():
             if self.resume:
-                if read_config(self.path)["prompts_sha256"] != config["prompts_sha256"]:
-                    raise Refusal(f"can't resume: the prompts from --data {config['data']} have changed")
+                check_same_experiment(self.path, config)
             elif rank() == 0:
                 self.check_unused()  # again, since loading takes a while
                 self.write_config(config)
             try:
                 yield
             except KeyboardInterrupt:
-                raise KeyboardInterrupt(f": continue with --resume {self.path}") from None
+                raise KeyboardInterrupt(f": continue with --resume {shlex.quote(str(self.path.absolute()))}") from None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep a second run out of the folder. The system frees the lock of a process that is killed."""
+        if rank() > 0 or self.lock.is_locked:
+            yield
+            return
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = filelock.FileLock(self.path / "lock", timeout=0).acquire()
+            self.lock.acquire(timeout=0)
         except filelock.Timeout:
             raise Refusal(f"{self.path} is in use by a run that is still going") from None
         try:
-            with lock:
-                yield
+            yield
         finally:
+            self.lock.release()
             (self.path / "lock").unlink(missing_ok=True)
 
     def write_config(self, config: dict[str, Any]) -> None:
-        settings = {name: "inf" if value == math.inf else value for name, value in config.items()}
-        versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
-        hardware = {
-            "machine": platform.platform(),
-            "gpu": torch.cuda.get_device_name() if config["device"].startswith("cuda") else None,
-            "threads": torch.get_num_threads(),
-            "processes": processes(),
-        }
-        extra = {"out": str(self.path), "versions": versions, "hardware": hardware}
-        self.write("config.json", {"format": FORMAT} | settings | extra)
+        self.write("config.json", to_record(config, self.path))
 
     def log(self, figures: dict[str, Any]) -> None:
         if rank() == 0:
@@ -115,7 +101,10 @@ class Folder:
             try:
                 saved = torch.load(path, map_location="cpu", weights_only=True)
             except Exception as error:  # a damaged file can raise anything
-                raise Refusal(f"can't resume from {path}: {error!s:.200}") from error
+                if out_of_memory(error) or isinstance(error, PermissionError):
+                    raise
+                advice = "put a good copy back, or delete it to start this run again from its first step"
+                raise Refusal(f"can't resume: {path} is empty or damaged: {advice}") from error
             if misfit := find_misfit(saved, policy, optimizer):
                 raise Refusal(f"can't resume: {path} doesn't fit this model and code, because of {misfit}")
             optimizer.load_state_dict(saved.pop("optimizer"))
@@ -159,29 +148,3 @@ def find_misfit(saved: Any, policy: nn.Module, optimizer: torch.optim.Optimizer)
         [len(group["params"]) for group in x] for x in (saved["optimizer"]["param_groups"], optimizer.param_groups)
     ]
     return "the optimizer's parameters" if sizes[0] != sizes[1] else None
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    try:
-        config: dict[str, Any] = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise Refusal(f"{folder} holds no run to resume: {error}") from error
-    if not isinstance(config, dict) or config.get("format") != FORMAT:
-        raise Refusal(f"{folder} is not a run of format {FORMAT}, which is what this version reads")
-    return config
-
-
-def saved_settings(settings: type, given: dict[str, Any]) -> dict[str, Any]:
-    """The settings of the run to resume. A flag may repeat one of them, but not change it."""
-    config = OLD_BEHAVIOUR | read_config(Path(given["resume"]))
-    saved = {}
-    for field in dataclasses.fields(settings):
-        value = config.get(field.name, field.default)
-        is_inf = value == "inf" and isinstance(field.default, float)
-        saved[field.name] = math.inf if is_inf else plain(field.name, value)
-    saved |= {"resume": given["resume"], "out": absolute(given["resume"])}
-    saved["data"] = given.get("data", saved["data"])  # it may have moved: its prompts are compared later
-    for name, value in given.items():
-        if saved[name] not in (plain(name, value), absolute(value) if isinstance(value, str) else value):
-            raise Refusal(f"can't resume with {flag(name)} {value}: the run has {saved[name]}")
-    return saved

@@ -1,12 +1,15 @@
 """A whole run: load, measure, train with checkpoints, measure again, and write the results."""
 
+import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import plot
-from run.display import progress_bar, report, say, show_step
+from run.config import read_config
+from run.display import introduce, progress_bar, report, say, show_step
 from run.errors import Refusal
 from run.folder import Folder
 from run.parallel import rank
@@ -17,10 +20,15 @@ from run.signals import defer_interrupts
 def whole_run(s: Settings, load: Callable[[Settings], tuple[Any, dict[str, Any]]]) -> Path:
     """Returns the run's folder. `load` gives the trainer and its config.json."""
     folder = Folder(s.resume or s.out, resume=bool(s.resume))
-    if s.resume and folder.is_complete():
-        return folder.path
-    trainer, config = load(s)
-    with folder.open(config):
+    with ExitStack() as stack:
+        if s.resume:
+            if folder.is_complete():
+                return folder.path
+            read_config(folder.path)  # refuses a folder that holds no run
+            stack.enter_context(folder.locked())  # before the models take their time and memory
+        trainer, config = load(s)
+        stack.enter_context(folder.open(config))
+        introduce(trainer, config, folder.path)
         progress = folder.load_checkpoint(trainer.policy, trainer.optimizer)
         if progress is None:
             say(f"Measuring the model on {len(trainer.held_out)} held-out prompts.")
@@ -50,7 +58,7 @@ def loop(trainer: Any, folder: Folder, progress: dict[str, Any]) -> None:
             show_step(bar, metrics, samples=trainer.describe(batch) if step % 10 == 0 else [])
             check_not_stuck(log, max_ratio=s.max_ratio)
             stop = interrupted()
-            if stop or (s.save_every and step % s.save_every == 0):
+            if stop or step == s.steps or (s.save_every and step % s.save_every == 0):
                 folder.save_checkpoint(trainer.policy, trainer.optimizer, progress | {"kl_coef": trainer.kl_coef})
             if stop:
                 raise KeyboardInterrupt
@@ -70,7 +78,10 @@ def finish(trainer: Any, folder: Folder, before: dict[str, Any]) -> None:
 
 def write_results(folder: Folder, before: dict[str, Any], after: dict[str, Any]) -> None:
     folder.write("samples.jsonl", before["samples"] + after["samples"])
-    plot.draw_run(folder.path)
+    try:
+        plot.draw_run(folder.path)
+    except Exception as error:  # no picture is worth a run, and plot.py repeats the error in full
+        print(f"Warning: a picture failed ({error!r}). To try again: python plot.py {folder.path}", file=sys.stderr)
     folder.complete({"before": before["figures"], "after": after["figures"]})
     report(folder.path, before["figures"], after["figures"], after["samples"])
 

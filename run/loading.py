@@ -11,8 +11,9 @@ import torch
 import data
 import model
 import reward
+from run import checks
+from run.config import saved_settings
 from run.errors import Refusal
-from run.folder import saved_settings
 from run.parallel import choose_hardware
 from run.scorers import name_of
 from run.settings import DEFAULTS, Settings, resolve_early_credit
@@ -34,7 +35,27 @@ def load(s: Settings, make_trainer: Callable[..., T]) -> tuple[T, dict[str, Any]
     config["prompts_sha256"] = hashlib.sha256(repr(prompts).encode()).hexdigest()
     if callable(s.reward):
         config["reward"] = f"<{name_of(s.reward)}>"
-    return make_trainer(s, lm, tokenizer, scorer, prompts), config
+    weights = config["weights_sha256"] = {"model": fingerprint(lm)}
+    if isinstance(scorer, reward.Classifier):
+        weights["reward_model"] = fingerprint(scorer.model)
+
+    if s.resume:  # it goes on as it began
+        trainer: Any = make_trainer(s, lm, tokenizer, scorer, prompts)
+    else:
+        checks.check_tokens(s, lm, tokenizer, prompts)
+        expected = checks.plain_logprobs(lm, tokenizer)
+        trainer = make_trainer(s, lm, tokenizer, scorer, prompts)
+        checks.check_probabilities(trainer, expected)
+    if s.reference:  # without its output layer, whose centring rounds differently from machine to machine
+        weights["reference"] = fingerprint(trainer.reference.lm.base_model)
+    return trainer, config
+
+
+def fingerprint(network: torch.nn.Module) -> str:
+    """A hash of the weights, the same on any device and at either precision, whatever their names and order."""
+    rounded = (p.detach().to("cpu", torch.bfloat16).flatten().view(torch.uint8) for p in network.parameters())
+    digests = sorted(hashlib.sha256(weight.numpy().data).digest() for weight in rounded)
+    return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 def over_saved_settings(s: Settings) -> Settings:

@@ -166,7 +166,7 @@ class Settings:
     device: str | None = setting(None, "torch device (default: cuda, else mps, else cpu)")
     precision: str | None = setting(None, "default: bf16 where the hardware has it", choices=("bf16", "fp32"))
     out: str | None = setting(None, "the run's folder (default: a new one under runs/)")
-    save_every: int = setting(20, "steps between checkpoints; 0: only when interrupted", least=0)
+    save_every: int = setting(20, "steps between checkpoints; 0: only when stopped, and at the end", least=0)
     resume: str | None = setting(None, "continue the run in this folder")
     # New settings go last, so that positional arguments keep their meaning
     raw_rewards: bool = setting(False, "without early credit, don't subtract each task's mean reward")

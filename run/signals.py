@@ -6,12 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
+from run.errors import stop_signals
 from run.parallel import gather
 
 
 @contextmanager
 def defer_interrupts() -> Iterator[Callable[[], bool]]:
-    """Let a step finish after Ctrl-C or SIGTERM. Yields a function that tells whether any process got one."""
+    """Let a step finish after a signal to stop. Yields a function that tells whether any process got one."""
     received: list[int] = []
 
     def note(number: int, frame: object) -> None:
@@ -19,7 +20,7 @@ def defer_interrupts() -> Iterator[Callable[[], bool]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.signal(number, note) for number in stop_signals()}
     try:
         yield lambda: any(piece[0] for piece in gather([[torch.tensor(bool(received))]]))
     finally:

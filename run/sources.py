@@ -1,6 +1,5 @@
 """Models and data by name, and what replaces a default that can't be downloaded."""
 
-import errno
 import importlib.metadata
 import os
 import sys
@@ -8,10 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import huggingface_hub
-
+from run import hub
 from run.errors import Refusal, is_bad_file, out_of_memory
-from run.parallel import rank
+from run.parallel import decided_by_first, rank
 from run.settings import flag
 
 T = TypeVar("T")
@@ -26,29 +24,40 @@ class Sources:
         self.replacements: dict[str, dict[str, str]] = {}
 
     def load(self, setting: str, name: str | None, loader: Callable[[str], T]) -> T:
-        if name is None:
-            default, name = self.defaults[setting]
-            try:
-                if not Path(default).exists():  # one small file first: without a network, a loader retries for long
-                    file, kind = ("README.md", "dataset") if setting == "data" else ("config.json", "model")
-                    huggingface_hub.hf_hub_download(default, file, repo_type=kind)
-                self.names[setting] = absolute(default)
-                return loader(default)
-            except (OSError, huggingface_hub.errors.HTTPError) as error:
-                if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-                    raise
-                why = str(error.__cause__ or error).strip().split("\n")[0][:100]
-                self.replacements[setting] = {"default": default, "replacement": name, "why": why}
-                if rank() == 0:
-                    print(f"Using {name}, because {default} can't be downloaded: {why}", file=sys.stderr)
-                name = shipped(name) if name.endswith(".txt") else name
+        name = self.default_or_replacement(setting) if name is None else name
         self.names[setting] = absolute(name)
         try:
-            return loader(name)
+            with hub.waiting_for(name):
+                return loader(name)
         except Exception as error:
             if out_of_memory(error) or not is_bad_file(error):
                 raise
-            raise Refusal(f"can't load {flag(setting)} {name}: {error}") from error
+            raise Refusal(f"can't load {flag(setting)} {name}: {cause_of(error, name)}") from error
+
+    def default_or_replacement(self, setting: str) -> str:
+        default, replacement = self.defaults[setting]
+        with hub.waiting_for(default):
+            why = decided_by_first(lambda: hub.reason_to_replace(default, dataset=setting == "data"))
+        if why is None:
+            return default
+        self.replacements[setting] = {"default": default, "replacement": replacement, "why": why}
+        if rank() == 0:
+            print(f"Using {replacement}, because {default} can't be downloaded: {why}.", file=sys.stderr)
+        return shipped(replacement) if replacement.endswith(".txt") else replacement
+
+
+def cause_of(error: Exception, name: str) -> str:
+    """A loader takes any name that isn't a model's folder for one on the hub, and blames the hub."""
+    path = Path(name)
+    if (path / "metrics.jsonl").exists():
+        return f"that is a run: once it is complete, its model is {path / 'model'}"
+    if path.exists():
+        return str(error)
+    if cause := hub.plain_cause(error):
+        may_be_a_typo = cause in (hub.NO_NETWORK, *hub.REFUSED.values())
+        return f"there is no such file or folder here, and {cause}" if may_be_a_typo else cause
+    is_path = path.is_absolute() or name.startswith(".") or len(path.parts) > 2
+    return "there is no such file or folder" if is_path else str(error)
 
 
 def shipped(name: str) -> str:

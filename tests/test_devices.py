@@ -77,6 +77,30 @@ def test_one_process_failing_ends_both(tmp_path, flags):
     assert not (tmp_path / "run/eval.json").exists()
 
 
+# The hub refuses the default to the first process alone. Each process loads a folder whose name it prints.
+DISAGREEING = """
+import os, run
+run.hub.reason_to_replace = lambda name, dataset: "refused" if os.environ["RANK"] == "0" else None
+run.choose_hardware("cpu", None)
+with run.command_line():
+    run.Sources({"model": ("default", "replacement")}).load("model", None, lambda name: print(f"loads {name}"))
+"""
+
+
+@linux
+def test_one_process_decides_on_a_replacement_for_all(tmp_path):
+    (tmp_path / "choose.py").write_text(DISAGREEING)
+    result = torchrun(tmp_path / "choose.py")
+    assert result.stdout.count("loads replacement") == 2 and result.stderr.count("Using replacement") == 1
+
+
+@linux
+def test_a_folder_that_is_taken_ends_both_processes_without_force(flags, finished):
+    result = torchrun(ROOT / "train.py", *flags(out=finished))
+    assert result.returncode != 0 and "already holds a run" in result.stderr
+    assert "SIGKILL" not in result.stderr and "forcefully" not in result.stderr
+
+
 GPUS = [
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")),
     pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no Apple GPU")),

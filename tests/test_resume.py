@@ -1,12 +1,17 @@
 """A run that is stopped at any moment ends as an unbroken one."""
 
+import os
+import shlex
 import shutil
 import signal
+import subprocess
 import sys
 
 import pytest
-from conftest import ROOT, fails, metrics_of, python, read_json
+import torch
+from conftest import ROOT, fails, metrics_of, python, read_json, save_classifier, save_lm
 
+import run
 import train
 
 pytestmark = [
@@ -56,6 +61,14 @@ def stopped(flags, options, tmp_path, monkeypatch):
     return stop
 
 
+@pytest.fixture
+def hang_up():
+    """Sets what SIGHUP does, which the tests may have inherited from nohup."""
+    previous = signal.getsignal(signal.SIGHUP)
+    yield lambda action: signal.signal(signal.SIGHUP, action)
+    signal.signal(signal.SIGHUP, previous)
+
+
 def assert_resumes_to(folder, unbroken):
     train.main(["--resume", str(folder)])
     assert metrics_of(folder) == metrics_of(unbroken)
@@ -64,10 +77,12 @@ def assert_resumes_to(folder, unbroken):
     assert not list(folder.glob("checkpoint*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", ["SIGINT", "SIGTERM", "SIGHUP"])
 @pytest.mark.parametrize("call, steps", [(2, 0), (4, 1), (6, 3), (9, 4)])
-def test_after_a_signal(stopped, unbroken, tmp_path, capsys, number, call, steps):
-    assert stopped(call, number) == 130
+def test_after_a_signal(stopped, unbroken, tmp_path, capsys, hang_up, number, call, steps):
+    hang_up(signal.SIG_DFL)
+    assert stopped(call, signal.Signals[number], save_every=0) == 130
+    assert steps == 0 or len(torch.load(tmp_path / "run/checkpoint.pt")["metrics"]) == steps
     assert len(metrics_of(tmp_path / "run")) == steps and "--resume" in capsys.readouterr().err
     assert_resumes_to(tmp_path / "run", unbroken)
 
@@ -114,14 +129,92 @@ def test_changed_settings_or_data_are_refused(stopped, parts, flags, options, tm
     assert read_json(tmp_path / "run/eval.json")["after"]
 
 
-def test_a_damaged_checkpoint_is_named_and_nothing_is_lost(stopped, tmp_path):
+@pytest.mark.parametrize("content", ["", "junk"])
+def test_a_damaged_checkpoint_is_named_and_the_advice_works(stopped, unbroken, tmp_path, content):
     stopped(4, signal.SIGINT)
-    (tmp_path / "run/checkpoint.pt").write_text("junk")
-    assert "checkpoint.pt" in fails("--resume", tmp_path / "run")
+    (tmp_path / "run/checkpoint.pt").write_text(content)
+    assert "checkpoint.pt is empty or damaged" in fails("--resume", tmp_path / "run")
     assert len(metrics_of(tmp_path / "run")) == 1
+    (tmp_path / "run/checkpoint.pt").unlink()
+    assert_resumes_to(tmp_path / "run", unbroken)
 
 
 def test_a_complete_run_is_left_alone(unbroken, capsys):
     before = (unbroken / "metrics.jsonl").read_bytes()
     train.main(["--resume", str(unbroken)])
     assert "already complete" in capsys.readouterr().out and (unbroken / "metrics.jsonl").read_bytes() == before
+
+
+def test_under_nohup_a_closed_terminal_stops_nothing(flags, options, unbroken, tmp_path, monkeypatch, hang_up):
+    hang_up(signal.SIG_IGN)
+    monkeypatch.setenv("BREAK_AT", "5")
+    monkeypatch.setenv("BREAK_WITH", str(int(signal.SIGHUP)))
+    train.main(flags(out=tmp_path, **options))
+    assert metrics_of(tmp_path) == metrics_of(unbroken)
+
+
+def test_ctrl_c_saves_a_checkpoint_when_the_output_is_gone(flags, options, unbroken, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, ROOT / "train.py", *flags(out=tmp_path, **options)]
+    environment = os.environ | {"BREAK_AT": "6", "BREAK_WITH": str(int(signal.SIGINT))}
+    code = subprocess.run(command, stdout=writer, stderr=writer, env=environment, timeout=300).returncode
+    os.close(writer)
+    assert code == 130 and len(torch.load(tmp_path / "checkpoint.pt")["metrics"]) == 3
+    assert_resumes_to(tmp_path, unbroken)
+
+
+def test_a_picture_that_fails_costs_only_a_warning(flags, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(train.plot, "draw_run", lambda folder: 1 / 0)
+    train.main(flags(out=tmp_path))
+    assert "Warning: a picture failed (ZeroDivisionError" in capsys.readouterr().err
+    assert read_json(tmp_path / "eval.json")["after"] and not (tmp_path / "checkpoint.pt").exists()
+
+
+@pytest.mark.parametrize("name", ["model", "reference", "reward_model"])
+def test_other_weights_under_the_same_name_are_refused(flags, tmp_path, monkeypatch, name):
+    save = save_classifier if name == "reward_model" else save_lm
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(run.job, "finish", lambda *args: signal.raise_signal(signal.SIGINT))
+        train.main(flags(out=tmp_path / "run", **{name: save(tmp_path / "weights")}))
+    save(tmp_path / "weights", **dict(logits=[0.0, 1.0]) if name == "reward_model" else dict(initializer_range=0.03))
+    assert f"the weights of {run.flag(name)} " in fails("--resume", tmp_path / "run")
+    save(tmp_path / "weights")
+    train.main(["--resume", str(tmp_path / "run"), "--precision", "bf16"])  # rounding them is no change
+    assert read_json(tmp_path / "run/eval.json")["after"]
+
+
+def test_a_second_resume_is_refused_before_it_loads_anything(stopped, unbroken, tmp_path, monkeypatch):
+    stopped(4, signal.SIGINT)
+    load, refusals = train.load, []
+
+    def load_and_try_again(s):
+        monkeypatch.setattr(train, "load", None)
+        refusals.append(fails("--resume", tmp_path / "run"))
+        return load(s)
+
+    monkeypatch.setattr(train, "load", load_and_try_again)
+    assert_resumes_to(tmp_path / "run", unbroken)
+    assert "in use by a run that is still going" in refusals[0]
+
+
+def test_a_run_from_a_gpu_resumes_on_the_cpu_with_a_note(stopped, unbroken, tmp_path, capsys):
+    stopped(4, signal.SIGINT)
+    config = tmp_path / "run/config.json"
+    config.write_text(config.read_text().replace('"device": "cpu"', '"device": "cuda:99"'))
+    assert "Try --device cpu" in fails("--resume", tmp_path / "run")
+    train.main(["--resume", str(tmp_path / "run"), "--device", "cpu"])
+    assert "won't be bit-identical to an unbroken run's (device cuda:99 -> cpu)" in capsys.readouterr().out
+    assert metrics_of(tmp_path / "run") == metrics_of(unbroken)
+
+
+def test_the_printed_flag_resumes_from_any_folder(flags, options, unbroken, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setenv("BREAK_AT", "4")
+        patch.setenv("BREAK_WITH", str(int(signal.SIGINT)))
+        train.main(flags(out="my run", **options))
+    monkeypatch.chdir(ROOT)
+    train.main(shlex.split(capsys.readouterr().err.split("continue with")[1]))
+    assert metrics_of(tmp_path / "my run") == metrics_of(unbroken)
+    assert "doesn't exist" in fails("--resume", "my run")

@@ -1,7 +1,6 @@
 """Whole runs, and the trainer's steps, on tiny models."""
 
 import dataclasses
-import errno
 import io
 import math
 import shutil
@@ -331,12 +330,6 @@ def test_defaults_load_when_reachable_and_are_replaced_when_not(tmp_path, parts,
     assert capsys.readouterr().err.count("can't be downloaded") == (0 if reachable else 3)
 
 
-def test_a_replacement_out_of_reach_or_a_full_disk_ends_the_run(flags, monkeypatch):
+def test_a_replacement_out_of_reach_ends_the_run(flags, monkeypatch):
     monkeypatch.setitem(train.DEFAULTS, "model", ("nobody/first", "nobody/second"))
     assert "--model nobody/second" in fails(*flags(model=None))
-
-    def full(*args, **options):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", full)
-    assert "No space left" in fails(*flags(model=None))

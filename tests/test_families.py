@@ -1,0 +1,188 @@
+"""Other model families, tiny, with the quirks of their published files: a faithful export, or one line."""
+
+import json
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from conftest import END, SMALL, TEXTS, fails, make_tokenizer
+
+import data
+import reward
+import run
+import train
+
+CORPUS = [*TEXTS, "[negative] [neutral] [positive] a"]
+
+
+def pieces(specials):
+    """A SentencePiece vocabulary with byte fallback, and its merges."""
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    first = [*specials, *(f"<0x{byte:02X}>" for byte in range(256))]
+    core.train_from_iterator(CORPUS, tokenizers.trainers.BpeTrainer(special_tokens=first, show_progress=False))
+    return vocabulary_of(core)
+
+
+def byte_pairs(specials):
+    core = tokenizers.ByteLevelBPETokenizer()
+    core.train_from_iterator([" " + text for text in CORPUS], special_tokens=specials, show_progress=False)
+    return vocabulary_of(core)
+
+
+def vocabulary_of(core):
+    model = json.loads(core.to_str())["model"]
+    return dict(vocab=model["vocab"], merges=list(map(tuple, model["merges"])))
+
+
+def llama(**options):  # a start token, a space before every text, and no pad token
+    return transformers.LlamaTokenizer(**pieces(["<unk>", "<s>", "</s>"]), add_bos_token=True, **options)
+
+
+def old_llama():  # adds its space even to a text that starts with one
+    core = llama().backend_tokenizer
+    core.pre_tokenizer = None
+    steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    core.normalizer = tokenizers.normalizers.Sequence(steps)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+
+
+def qwen():  # no start token, and two end tokens
+    return transformers.Qwen2Tokenizer(**byte_pairs([END, "<|im_end|>"]), eos_token="<|im_end|>", pad_token=END)
+
+
+def gemma():  # the pad token is 0
+    return transformers.GemmaTokenizer(**pieces(["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]), add_bos_token=True)
+
+
+def opt():  # the start token is also the unknown one
+    names = dict(bos_token="</s>", eos_token="</s>", unk_token="</s>", pad_token="<pad>")
+    return transformers.GPT2Tokenizer(**byte_pairs(["<s>", "<pad>", "</s>"]), add_bos_token=True, **names)
+
+
+def roberta():  # names no length limit
+    return transformers.RobertaTokenizer(**byte_pairs(["<s>", "<pad>", "</s>", "<unk>", "<mask>"]))
+
+
+def deberta():
+    words = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", *sorted(set("▁".join(CORPUS)))]
+    return transformers.DebertaV2Tokenizer(vocab=[(word, -1.0) for word in words])
+
+
+# The model type, the tokenizer, the config's quirks, and for a policy that must be refused, the cause.
+POLICIES = {
+    "llama": ("llama", llama, dict(tie_word_embeddings=False, pad_token_id=None), None),
+    "llama, pad -1": ("llama", llama, dict(pad_token_id=-1), None),
+    "llama, adds an end token": ("llama", lambda: llama(add_eos_token=True), {}, "training would see"),
+    "llama, old tokenizer": ("llama", old_llama, {}, "training would see"),
+    "llama, too few embeddings": ("llama", llama, dict(vocab_size=270), "no embedding"),
+    "qwen": ("qwen2", qwen, dict(vocab_size=448, tie_word_embeddings=True, bos_token_id=0), None),
+    "gemma": ("gemma", gemma, {}, None),
+    "gemma 2": ("gemma2", gemma, dict(attn_logit_softcapping=0.1, final_logit_softcapping=2.0, sliding_window=8), None),
+    "gemma 3": ("gemma3_text", gemma, dict(sliding_window=8), None),
+    "opt": ("opt", opt, dict(ffn_dim=64, word_embed_proj_dim=16, init_std=0.2), None),
+}
+CLASSIFIERS = {
+    "roberta": ("roberta", roberta, dict(max_position_embeddings=34, type_vocab_size=1)),
+    "deberta": (
+        "deberta-v2",
+        deberta,
+        dict(relative_attention=True, position_biased_input=False, type_vocab_size=0, pooler_hidden_size=32),
+    ),
+    "decoder, no pad token": ("gpt2", make_tokenizer, dict(pad_token_id=None)),
+    "decoder, pad only in its config": ("llama", llama, dict(pad_token_id=0)),
+    "decoder that reads an end token": ("llama", lambda: llama(add_eos_token=True), dict(pad_token_id=None)),
+    "decoder whose pads disagree": ("qwen2", qwen, dict(pad_token_id=1)),
+}
+
+
+def save(auto, folder, kind, make, quirks):
+    tokenizer = make()
+    ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    sizes = SMALL | dict(num_key_value_heads=1, head_dim=16, vocab_size=len(tokenizer), initializer_range=0.2)
+    torch.manual_seed(0)
+    network = auto.from_config(transformers.AutoConfig.for_model(kind, **sizes | ids | quirks))
+    if network.can_generate():  # published files ask for sampling that isn't training's
+        network.generation_config = transformers.GenerationConfig(do_sample=True, top_k=20, repetition_penalty=1.1)
+    network.to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_classifier(folder, name, **changes):
+    kind, make, quirks = CLASSIFIERS[name]
+    quirks = quirks | dict(id2label={0: "negative", 1: "positive"}) | changes
+    return save(transformers.AutoModelForSequenceClassification, folder, kind, make, quirks)
+
+
+@pytest.mark.parametrize("policy, classifier", zip(POLICIES, [*CLASSIFIERS, *CLASSIFIERS], strict=False))
+def test_the_export_is_the_trained_policy_or_the_run_is_refused(flags, tmp_path, no_pictures, policy, classifier):
+    *recipe, cause = POLICIES[policy]
+    lm = save(transformers.AutoModelForCausalLM, tmp_path / "lm", *recipe)
+    scorer = save_classifier(tmp_path / "classifier", classifier)
+    options = flags(model=lm, reward_model=scorer, out=tmp_path / "run", stop_at_eos=True, prompt_tokens=9)
+    if cause:
+        assert cause in fails(*options) and not (tmp_path / "run").exists()
+        return
+    trainer, config = train.load(train.parse(options))
+    run.whole_run(trainer.s, lambda s: (trainer, config))
+
+    export = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
+    assert tokenizer.pad_token_id in (None, export.generation_config.pad_token_id)
+    texts = ["My", "This film was dull", "Café\nnoir"]
+    episodes = list(enumerate(data.make_prompts(texts, trainer.tokenizer, tokens=99)))
+    batch = trainer.rollout(episodes, trainer.generator(9), 0)
+    assert batch.kl.abs().min() > 1e-3
+    for row, (task, text) in enumerate(zip(trainer.s.tasks, texts, strict=True)):
+        query, response = tokenizer.encode(f"[{task}] {text}"), batch.responses[row]
+        assert query == [token for token in batch.queries[row].tolist() if token >= 0]
+        logits = export(torch.tensor([query + response.tolist()])).logits[0, len(query) - 1 : -1]
+        logprobs = logits.log_softmax(1).gather(1, response[:, None])[:, 0]
+        torch.testing.assert_close(logprobs, batch.logprobs[row], atol=2e-4, rtol=0)
+        output = export.generate(torch.tensor([query]), output_scores=True, return_dict_in_generate=True)
+        torch.testing.assert_close(output.scores[0][0].log_softmax(0), logits[0].log_softmax(0), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_a_text_scores_in_a_batch_as_it_does_alone_in_plain_transformers(tmp_path, name):
+    folder = save_classifier(tmp_path, name)
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    texts = [" My", " This film was dull", " That cast"]
+    expected = torch.cat([plain(**tokenizer(text, return_tensors="pt")).logits for text in texts])
+    torch.testing.assert_close(reward.Classifier(folder).logits(texts), expected, atol=1e-4, rtol=0)
+
+
+def test_roberta_reads_two_tokens_fewer_than_it_has_positions(tmp_path):
+    classifier = reward.Classifier(save_classifier(tmp_path, "roberta"))
+    assert classifier.limit == 32
+    torch.testing.assert_close(classifier.logits([" dull" * 9 + " good" * 30]), classifier.logits([" good" * 30]))
+
+
+@pytest.mark.parametrize(
+    "quirks",
+    [
+        dict(problem_type="multi_label_classification"),
+        dict(problem_type="regression"),
+        dict(function_to_apply="sigmoid"),
+    ],
+)
+def test_outputs_that_are_not_rival_classes_are_refused(flags, tmp_path, quirks):
+    folder = save_classifier(tmp_path, "roberta", id2label=dict(enumerate(["toxic", "insult", "threat"])), **quirks)
+    assert "multi-label" in fails(*flags(reward_model=folder, tasks="toxic"))
+
+
+def test_a_model_that_padding_changes_is_refused(flags, tmp_path):
+    sizes = dict(d_model=32, decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=32, init_std=0.5)
+    lm = save(transformers.AutoModelForCausalLM, tmp_path, "trocr", opt, sizes)  # it counts positions by itself
+    assert "other probabilities" in fails(*flags(model=lm))
+
+
+def test_tasks_that_the_tokenizer_cannot_tell_apart_are_refused(flags, parts, tmp_path):
+    lm = save(transformers.AutoModelForCausalLM, tmp_path / "lm", "gpt2", make_tokenizer, {})
+    words = transformers.AutoTokenizer.from_pretrained(parts["reward_model"]).backend_tokenizer
+    words.post_processor = None
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(lm)
+    assert "the same control" in fails(*flags(model=lm))

@@ -1,0 +1,126 @@
+"""When a default is replaced, against a mock of the hub on this machine."""
+
+import errno
+import http.server
+import shutil
+import threading
+
+import pytest
+from conftest import fails, read_json
+from huggingface_hub import constants
+
+import run
+import train
+from run import hub
+
+DEFAULT, REPLACEMENT = train.DEFAULTS["model"]
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        if self.server.answer == "stall":
+            self.server.released.wait(10)
+        if isinstance(self.server.answer, int):  # otherwise the connection closes without a word
+            self.send_response(self.server.answer)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    do_GET = do_HEAD
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub_answers(monkeypatch, tmp_path):
+    """hub_answers(x) makes the hub answer with a status, or "drop", "stall" or be "absent"."""
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.released = threading.Event()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    address = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the library's retries
+    monkeypatch.chdir(tmp_path)
+
+    def stop():
+        server.released.set()
+        server.shutdown()
+        server.server_close()
+
+    def answer(x):
+        server.answer = x
+        if x == "absent":
+            stop()
+
+    yield answer
+    stop()
+
+
+@pytest.mark.parametrize(
+    "answer, cause",
+    [(401, "without a login"), (403, "refuses access"), (404, "doesn't have it"), ("absent", "no network")],
+)
+def test_a_refusal_or_no_network_replaces_the_default(
+    hub_answers, parts, flags, tmp_path, capsys, no_pictures, answer, cause
+):
+    hub_answers(answer)
+    shutil.copytree(parts["model"], REPLACEMENT)
+    train.main(flags(model=None, out="run", steps=0))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"Using {REPLACEMENT}, because {DEFAULT} can't be downloaded") and cause in line
+    assert cause in read_json(tmp_path / "run/config.json")["replacements"]["model"]["why"]
+
+
+@pytest.mark.parametrize("setting", train.DEFAULTS)
+@pytest.mark.parametrize(
+    "answer, cause", [(429, "too many requests"), (500, "fault (500)"), (503, "fault (503)"), ("drop", "dropped")]
+)
+def test_a_passing_error_ends_the_run(hub_answers, flags, tmp_path, setting, answer, cause):
+    hub_answers(answer)
+    line = fails(*flags(out="run", **{setting: None}))
+    assert f"can't download {train.DEFAULTS[setting][0]}" in line and cause in line
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_long_wait_is_explained_and_replaces_nothing(hub_answers, flags, monkeypatch, capsys):
+    hub_answers("stall")
+    monkeypatch.setattr(hub, "PATIENCE", 0)
+    monkeypatch.setattr(hub, "TIMEOUT", 0.5)
+    assert "didn't answer in time" in fails(*flags(model=None))
+    assert f"Still waiting for {DEFAULT} from the Hugging Face hub" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("answer", ["absent", 403, 503, "drop"])
+def test_a_cached_copy_is_used(hub_answers, parts, flags, tmp_path, answer):
+    repository = tmp_path / "cache" / f"models--{DEFAULT.replace('/', '--')}"
+    shutil.copytree(parts["model"], repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    hub_answers(answer)
+    _, config = train.load(train.parse(flags(model=None)))
+    assert config["model"] == DEFAULT and not config["replacements"]
+
+
+@pytest.mark.parametrize(
+    "error, cause", [(OSError(errno.ENOSPC, "No space"), "disk is full"), (ConnectionResetError(), "dropped")]
+)
+def test_a_download_that_fails_halfway_replaces_nothing(hub_answers, error, cause):
+    def download(name):
+        raise OSError("a library's guess at the cause") from error
+
+    hub_answers(200)
+    with pytest.raises(run.Refusal, match=f"can't load --model {DEFAULT}: .*{cause}"):
+        run.Sources(train.DEFAULTS).load("model", None, download)
+
+
+@pytest.mark.parametrize("answer, cause", [(404, "doesn't have it"), (503, "fault (503)"), ("absent", "no network")])
+def test_a_name_that_the_user_gave_is_never_replaced(hub_answers, flags, answer, cause):
+    hub_answers(answer)
+    line = fails(*flags(model=DEFAULT))
+    assert f"can't load --model {DEFAULT}" in line and cause in line
