@@ -29,7 +29,8 @@ def is_prose(response: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Judge the held-out samples of finished runs.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    parser.add_argument("--judge", default="facebook/bart-large-mnli", help="an entailment model; default: %(default)s")
+    kinds = "an entailment model or a sentiment classifier"
+    parser.add_argument("--judge", default="facebook/bart-large-mnli", help=f"{kinds}; default: %(default)s")
     parser.add_argument("--phase", default="after", choices=("before", "after"))
     args = parser.parse_args()
     if missing := [run for run in args.runs if not (run / "samples.jsonl").is_file()]:
@@ -39,15 +40,17 @@ def main() -> None:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.judge)
         judge = transformers.AutoModelForSequenceClassification.from_pretrained(args.judge, dtype=dtype)
-        entails = {label.lower(): i for label, i in judge.config.label2id.items()}["entailment"]
+        labels = {label.lower(): i for i, label in judge.config.id2label.items()}
+        columns = [labels[name] for name in (["entailment"] if "entailment" in labels else HYPOTHESES)]
     except (OSError, ValueError, KeyError) as error:
         parser.exit(1, f"error: can't use --judge {args.judge}: {' '.join(str(error).split())}\n")
 
     @torch.no_grad()
     def verdicts(texts: list[str]) -> list[str]:
-        inputs = [tokenizer(texts, [h] * len(texts), padding=True, return_tensors="pt") for h in HYPOTHESES.values()]
-        support = torch.stack([judge(**pairs).logits[:, entails] for pairs in inputs])  # (hypotheses, texts)
-        return [list(HYPOTHESES)[i] for i in support.argmax(0)]
+        seconds = [[h] * len(texts) for h in HYPOTHESES.values()] if "entailment" in labels else [None]
+        inputs = [tokenizer(texts, second, padding=True, return_tensors="pt") for second in seconds]
+        support = torch.cat([judge(**x).logits[:, columns] for x in inputs], dim=1)  # (texts, hypotheses)
+        return [list(HYPOTHESES)[i] for i in support.argmax(1)]
 
     for run in args.runs:
         samples = [json.loads(line) for line in (run / "samples.jsonl").read_bytes().splitlines()]
