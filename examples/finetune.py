@@ -150,7 +150,7 @@ def parse() -> argparse.Namespace:
 
 def load_encoder(name: str, classes: list[str]) -> tuple[Any, Any]:
     """A pretrained encoder under a new head."""
-    labels = dict(id2label=dict(enumerate(classes)), label2id={label: i for i, label in enumerate(classes)})
+    labels: Any = dict(id2label=dict(enumerate(classes)), label2id={label: i for i, label in enumerate(classes)})
     auto = transformers.AutoModelForSequenceClassification
     classifier = auto.from_pretrained(name, dtype=torch.float32, ignore_mismatched_sizes=True, **labels)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
