@@ -1,8 +1,8 @@
-"""What the first release promised: its run folders open, and programs written against it work.
+"""What each release promised: its run folders open, and its names and presets stay.
 
-`release_1/` was written by commit 6ffcf8d: a tiny run that finished, the same run stopped after step 2 of 4,
-the names and parameters of its modules (`*` marks a keyword, `=` a default,
-`...` any number), and what its presets resolve to.
+`release_1/` was written by commit 6ffcf8d, and `release_2/` by 964eb72 from the same tiny models. Each holds a run that
+finished, the same run stopped after step 2 of 4, the names and parameters of its modules (`*` marks a keyword,
+`=` a default, `...` any number), and what its presets resolve to.
 """
 
 import functools
@@ -20,12 +20,12 @@ import model
 import plot
 import train
 
-RELEASE = ROOT / "tests/release_1"
 
-
-@pytest.fixture
-def release(tmp_path, monkeypatch):
-    folder = shutil.copytree(RELEASE, tmp_path / "release")
+@pytest.fixture(params=["release_1", "release_2"])
+def release(request, tmp_path, monkeypatch):
+    folder = shutil.copytree(ROOT / "tests" / request.param, tmp_path / "release")
+    runs = shutil.ignore_patterns("stopped", "finished", "names.json", "presets.json")
+    shutil.copytree(ROOT / "tests/release_1", folder, ignore=runs, dirs_exist_ok=True)
     monkeypatch.chdir(folder)  # the runs name their models by relative paths
     return folder
 
@@ -71,13 +71,16 @@ def test_both_runs_are_plotted(release, monkeypatch):
     assert pictures == ["compare.png", "rewards.png", "tokens.png", "training.png", "training.png"]
 
 
-def test_every_name_and_signature_still_works():
-    for path, parameters in read_json(RELEASE / "names.json").items():
+def test_every_name_and_signature_still_works(release):
+    importlib.import_module("run.labels")
+    for path, parameters in read_json(release / "names.json").items():
         module, *names = path.split(".")
         found = functools.reduce(getattr, names, importlib.import_module(module))
         if parameters is None or "..." in parameters:
             continue
         signature, old = inspect.signature(found), parameters.split()
+        if old[:1] == ["self"]:  # which no caller names
+            signature, old = inspect.signature(functools.partial(found, None)), old[1:]
         required = [word.lstrip("*") for word in old if not word.endswith("=")]
         signature.bind(**dict.fromkeys(required))
         signature.bind(**dict.fromkeys(word.strip("*=") for word in old))
@@ -86,9 +89,9 @@ def test_every_name_and_signature_still_works():
 
 
 @pytest.mark.parametrize("preset", ["notebook", "neutral"])
-def test_a_preset_keeps_its_settings(preset):
+def test_a_preset_keeps_its_settings(release, preset):
     settings = train.parse(["--preset", preset])
-    for name, value in read_json(RELEASE / "presets.json")[preset].items():
+    for name, value in read_json(release / "presets.json")[preset].items():
         value = tuple(value) if isinstance(value, list) else float(value) if value == "inf" else value
         assert getattr(settings, name) == value, name
 
@@ -111,6 +114,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(release, spoil):
     assert len(metrics_of(release / "stopped")) == 2
 
 
+@pytest.mark.parametrize("release", ["release_1"], indirect=True)
 def test_a_setting_that_an_old_config_lacks_takes_the_old_behaviour(release, monkeypatch, no_pictures):
     config = read_json(release / "stopped/config.json")
     del config["lam"]
