@@ -85,6 +85,9 @@ def decode(
     return heads, [whole[len(head) :] for head, whole in zip(heads, wholes, strict=True)]
 
 
+# The method ends here. The rest reads files and data sets, and is the command line.
+
+
 class Refusal(ValueError):
     """Bad input, not a bug: the command line shows it as one line, without a traceback."""
 
@@ -168,11 +171,8 @@ def find_header(file: TextIO, column: str) -> tuple[int, str, list[str]]:
 
 
 def holds_rows(cell: str, delimiter: str) -> bool:
-    """Whether a cell's line breaks look like the ends of rows: it has tabs too, or an id or a label at each break."""
-    if "\n" not in cell or delimiter == "\t":
-        return "\n" in cell and "\t" in cell
-    numbers = re.findall(rf"{delimiter}\d\d?\n|\n\d+{delimiter}(?! |\d\d\d)", cell)  # but not "1, the" or "1,000"
-    return len(numbers) == cell.count("\n")
+    """Whether a cell holds tab-separated rows. Many such files quote nothing, so a text may well open with a quote."""
+    return delimiter == "\t" and "\n" in cell and "\t" in cell
 
 
 def read_json(file: TextIO, column: str, *, lines: bool) -> Iterator[Any]:

@@ -21,8 +21,7 @@ EVERY = 4
 PLAIN_PPO = [
     *("--model", run.DEFAULTS["model"][1], "--reward-model", run.DEFAULTS["reward_model"][1]),
     *("--data", str(ROOT / "prompts.txt"), "--precision", "fp32"),
-    *"--tasks positive --no-control --recall-weight 0 --score-every 0 --raw-rewards --response-tokens 12".split(),
-    *"--steps 64 --batch-size 32 --minibatch-size 16 --lr 1e-4 --kl-coef 0.1 --kl-weights 1 --lam 0.95".split(),
+    *("--preset", "plain", "--response-tokens", "12"),
 ]
 
 

@@ -1,12 +1,14 @@
 """How a command ends: one plain line for bad input, and a traceback for a bug."""
 
+import io
 import logging
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, cast
 
 import safetensors
 import torch
@@ -17,7 +19,6 @@ import data
 import model
 import plot
 import reward
-from run.streams import forgiving_output
 
 
 class Refusal(ValueError):
@@ -35,11 +36,6 @@ def out_of_memory(error: BaseException) -> bool:
 
 def arose_in(error: BaseException, *functions: str) -> bool:
     return any(frame.name in functions for frame in traceback.extract_tb(error.__traceback__))
-
-
-def is_bad_file(error: BaseException) -> bool:
-    """A broken model or data set can raise anything, so an error is judged by where it arose."""
-    return isinstance(error, OSError) or arose_in(error, "from_pretrained", "load_dataset")
 
 
 def one_line(error: Exception) -> str | None:
@@ -61,17 +57,39 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
 
 
+class Forgiving:
+    """A stream whose text is dropped once it can't be written, as when a pipe's reader stops or a terminal closes."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream or open(os.devnull, "w", encoding="utf-8")  # None, if it was closed from the start
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # not every terminal can show every character
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text)
+            self.stream.flush()  # so that a log file keeps up with the run
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())
+        return len(text)
+
+
 @contextmanager
 def command_line() -> Iterator[None]:
     """Keep the libraries quiet, and end on one plain line when the cause is not a bug."""
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or old .bin models are downloaded twice
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # on Linux, large CPU tensors then cost far fewer page faults
     transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
+    out, err = cast(Any, (Forgiving(sys.stdout), Forgiving(sys.stderr)))
+    if not err.isatty():
         transformers.logging.disable_progress_bar()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     previous = {number: signal.signal(number, signal.default_int_handler) for number in stop_signals()}
-    with forgiving_output():
+    with redirect_stdout(out), redirect_stderr(err):
         try:
             yield
         except KeyboardInterrupt as interrupt:

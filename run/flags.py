@@ -2,16 +2,20 @@
 
 import argparse
 import dataclasses
+import math
 import sys
 import typing
+from pathlib import Path
 from typing import Any, NoReturn
 
-from run.config import saved_settings
 from run.errors import Refusal
-from run.settings import Settings, flag
+from run.folder import read_config
+from run.settings import OLD_BEHAVIOUR, Settings, flag, plain
 from run.sources import absolute
 
 DESCRIPTION = "Teach a language model to continue a review as [negative], [neutral] or [positive], by PPO."
+# A resumed run may be given these anew. Data may have moved: its prompts are compared instead.
+MOVABLE = ("data", "device", "precision")
 
 
 def parse(argv: list[str] | None = None) -> Settings:
@@ -20,21 +24,38 @@ def parse(argv: list[str] | None = None) -> Settings:
     if "resume" in given:
         return Settings(**saved_settings(Settings, given))
     s = Settings(**given)
-    for name in given:
-        if name in without_effect(s):
-            print(f"Note: {flag(name)} has no effect with these settings.", file=sys.stderr)
+    idle = dict(group_size=s.algo != "grpo", kl_horizon=not s.kl_target, positive_label=bool(s.reward))
+    idle |= dict.fromkeys(["lam", "value_clip", "value_weight"], s.algo != "ppo")
+    idle |= dict.fromkeys(["gamma", "score_every"], s.algo == "grpo")
+    for name in filter(idle.get, given):
+        print(f"Note: {flag(name)} has no effect with these settings.", file=sys.stderr)
+    if s.algo == "grpo" and not s.reward and s.score_every is None:
+        print("Note: GRPO gets no early credit, so compare it with runs at --score-every 0.", file=sys.stderr)
     return s
 
 
-def without_effect(s: Settings) -> list[str]:
-    names = ["gamma", "score_every"] if s.algo == "grpo" else ["group_size"]
-    if s.algo != "ppo":
-        names += ["lam", "value_clip", "value_weight"]
-    if not s.kl_target:
-        names += ["kl_horizon"]
-    if s.reward:
-        names += ["positive_label"]
-    return names
+def saved_settings(settings: type, given: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the run to resume. A flag may repeat one of them, but not change it."""
+    config = OLD_BEHAVIOUR | read_config(Path(given["resume"]))
+    saved = {}
+    for field in dataclasses.fields(settings):
+        value = config.get(field.name, field.default)
+        is_inf = value == "inf" and isinstance(field.default, float)
+        saved[field.name] = math.inf if is_inf else plain(field.name, value)
+    saved |= {"resume": given["resume"], "out": absolute(given["resume"])}
+    saved |= {name: given[name] for name in MOVABLE if name in given}
+    for name, value in given.items():
+        if saved[name] not in (plain(name, value), absolute(value) if isinstance(value, str) else value):
+            raise Refusal(f"can't resume with {flag(name)} {value}: the run has {saved[name]}")
+    return saved
+
+
+def over_saved_settings(s: Settings) -> Settings:
+    """For `Settings(resume=RUN)` from Python: whatever is left at its default comes from the run."""
+    saved = saved_settings(Settings, {"resume": s.resume})
+    defaults = vars(Settings(reward=s.reward, tasks=s.tasks)) | {"reward": None, "tasks": Settings.tasks}
+    chosen = {name: value for name, value in vars(s).items() if value != defaults[name]}
+    return Settings(**saved | chosen)
 
 
 class Parser(argparse.ArgumentParser):
@@ -50,11 +71,11 @@ def parse_flags(settings: type, argv: list[str] | None, *, description: str | No
     )
     for field in dataclasses.fields(settings):
         kind = typing.get_type_hints(settings)[field.name]
-        kind = typing.get_args(kind)[0] if field.default is None else kind  # X | None
+        kind = typing.get_args(kind)[0] if type(None) in typing.get_args(kind) else kind  # X | None
         options: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": converter(kind)}
         if "choices" in field.metadata:
             options["choices"] = field.metadata["choices"]
-        default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
+        default = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
         suffix = "" if default is None or kind is bool else f" (default: {default})"
         parser.add_argument(flag(field.name), help=field.metadata["help"] + suffix, **options)
     given = vars(parser.parse_args(argv))

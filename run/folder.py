@@ -1,22 +1,27 @@
 """The run folder: its files, its lock and its checkpoint."""
 
+import importlib.metadata
+import json
+import math
 import os
+import platform
 import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 import torch
 from torch import Tensor, nn
 
-from run.config import check_same_experiment, read_config, to_record
 from run.errors import Refusal, out_of_memory
-from run.files import replacing, to_json
-from run.parallel import rank
+from run.parallel import processes, rank
+from run.reports import say
+from run.settings import flag
 
+FORMAT = 1
 FILES = ("config.json", "metrics.jsonl", "eval.json", "samples.jsonl", "tokens.json", "checkpoint.pt", "model")
 
 
@@ -148,3 +153,68 @@ def find_misfit(saved: Any, policy: nn.Module, optimizer: torch.optim.Optimizer)
         [len(group["params"]) for group in x] for x in (saved["optimizer"]["param_groups"], optimizer.param_groups)
     ]
     return "the optimizer's parameters" if sizes[0] != sizes[1] else None
+
+
+def to_record(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The content of config.json: the settings, and what they ran on."""
+    settings = {name: "inf" if value == math.inf else value for name, value in config.items()}
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
+    hardware = {
+        "machine": platform.platform(),
+        "gpu": torch.cuda.get_device_name() if config["device"].startswith("cuda") else None,
+        "threads": torch.get_num_threads(),
+        "processes": processes(),
+    }
+    return {"format": FORMAT} | settings | {"out": str(folder), "versions": versions, "hardware": hardware}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        raise Refusal(f"there is no run to resume: the folder {folder.absolute()} doesn't exist")
+    try:
+        config: dict[str, Any] = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    except FileNotFoundError:
+        raise Refusal(f"{folder} holds no run to resume: it has no config.json") from None
+    except (OSError, ValueError) as error:
+        raise Refusal(f"{folder} holds no run to resume: can't read its config.json: {error}") from error
+    if not isinstance(config, dict) or config.get("format") != FORMAT:
+        raise Refusal(f"{folder} is not a run of format {FORMAT}, which is what this version reads")
+    return config
+
+
+def check_same_experiment(folder: Path, config: dict[str, Any]) -> None:
+    """Refuse to resume on other weights or prompts. Other hardware only rounds differently, and gets a note."""
+    then, now = read_config(folder), to_record(config, folder)
+    for name, digest in then.get("weights_sha256", {}).items():  # the first release recorded none
+        if now.get("weights_sha256", {}).get(name, digest) != digest:
+            raise Refusal(f"can't resume: the weights of {flag(name)} {now[name]} have changed: put the old ones back")
+    if then["prompts_sha256"] != now["prompts_sha256"]:
+        raise Refusal(f"can't resume: the prompts from --data {now['data']} have changed")
+    then, now = (record | record.get("hardware", {}) | record.get("versions", {}) for record in (then, now))
+    names = ("device", "precision", "gpu", "threads", "processes", "torch", "transformers")
+    if changes := [f"{name} {then.get(name)} -> {now[name]}" for name in names if then.get(name) != now[name]]:
+        say(f"Note: the result won't be bit-identical to an unbroken run's ({', '.join(changes)}).")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write beside a file, then swap: after a kill or a full disk the old file is still whole."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause: BaseException = error
+        while cause.__context__:  # torch.save buries the disk's error under its own
+            cause = cause.__context__
+        raise OSError(f"can't write {path}: {cause}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity become null."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent, ensure_ascii=False)

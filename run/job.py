@@ -1,20 +1,19 @@
 """A whole run: load, measure, train with checkpoints, measure again, and write the results."""
 
+import signal
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import plot
-from run.config import read_config
-from run.display import introduce, progress_bar, report, say, show_step
-from run.errors import Refusal
-from run.folder import Folder
-from run.parallel import rank
+from run.errors import Refusal, stop_signals
+from run.folder import Folder, read_config
+from run.parallel import gather, rank
+from run.reports import introduce, progress_bar, report, say, show_step
 from run.settings import Settings
-from run.signals import defer_interrupts
 
 
 def whole_run(s: Settings, load: Callable[[Settings], tuple[Any, dict[str, Any]]]) -> Path:
@@ -68,7 +67,7 @@ def finish(trainer: Any, folder: Folder, before: dict[str, Any]) -> None:
     s = trainer.s
     say("Measuring the trained model.")
     after = trainer.evaluate("after")
-    one_more = trainer.rollout(trainer.episodes(s.steps + 1), trainer.generator(s.steps + 1), s.score_every)
+    one_more = trainer.collect(trainer.episodes(s.steps + 1), trainer.generator(s.steps + 1), s.score_every)
     if rank() == 0:
         export = folder.path / "model"
         trainer.policy.export(export, trainer.tokenizer, tokens=s.response_tokens, stop_at=trainer.stop_at)
@@ -91,3 +90,21 @@ def check_not_stuck(metrics: list[dict[str, Any]], *, max_ratio: float) -> None:
         ratio = metrics[-1]["largest_ratio"]
         cause = f"a ratio of {ratio:.3g} passes --max-ratio" if ratio > max_ratio else "the gradient is not finite"
         raise Refusal(f"every update of 5 steps running was skipped: {cause}. Try a lower --lr or --precision fp32")
+
+
+@contextmanager
+def defer_interrupts() -> Iterator[Callable[[], bool]]:
+    """Let a step finish after a signal to stop. Yields a function that tells whether any process got one."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if received and number == signal.SIGINT:  # a second Ctrl-C doesn't wait
+            raise KeyboardInterrupt
+        received.append(number)
+
+    previous = {number: signal.signal(number, note) for number in stop_signals()}
+    try:
+        yield lambda: any(gather([received]))
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

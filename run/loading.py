@@ -7,17 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import data
 import model
 import reward
-from run import checks
-from run.config import saved_settings
 from run.errors import Refusal
+from run.flags import over_saved_settings
 from run.parallel import choose_hardware
-from run.scorers import name_of
-from run.settings import DEFAULTS, Settings, resolve_early_credit
+from run.settings import DEFAULTS, Settings, settled
 from run.sources import Sources, T, absolute
+
+PROBE = "This film was"
 
 
 def load(s: Settings, make_trainer: Callable[..., T]) -> tuple[T, dict[str, Any]]:
@@ -29,25 +30,25 @@ def load(s: Settings, make_trainer: Callable[..., T]) -> tuple[T, dict[str, Any]
     scorer = load_scorer(s, sources)
     lm, tokenizer = sources.load("model", s.model, model.load_lm)
     prompts = load_prompts(s, sources, tokenizer)
-    s = resolve_early_credit(dataclasses.replace(s, **sources.names), classifier=not s.reward)
+    s = settled(dataclasses.replace(s, **sources.names), classifier=not s.reward)
 
-    config = vars(s) | {"replacements": sources.replacements}
-    config["prompts_sha256"] = hashlib.sha256(repr(prompts).encode()).hexdigest()
-    if callable(s.reward):
-        config["reward"] = f"<{name_of(s.reward)}>"
-    weights = config["weights_sha256"] = {"model": fingerprint(lm)}
+    weights = {"model": fingerprint(lm)}
     if isinstance(scorer, reward.Classifier):
         weights["reward_model"] = fingerprint(scorer.model)
-
     if s.resume:  # it goes on as it began
         trainer: Any = make_trainer(s, lm, tokenizer, scorer, prompts)
-    else:
-        checks.check_tokens(s, lm, tokenizer, prompts)
-        expected = checks.plain_logprobs(lm, tokenizer)
+    else:  # will plain transformers, given the export and plain text, do what training did?
+        check_tokens(s, lm, tokenizer, prompts)
+        expected = plain_logprobs(lm, tokenizer)
         trainer = make_trainer(s, lm, tokenizer, scorer, prompts)
-        checks.check_probabilities(trainer, expected)
+        check_probabilities(trainer, expected)
     if s.reference:  # without its output layer, whose centring rounds differently from machine to machine
         weights["reference"] = fingerprint(trainer.reference.lm.base_model)
+
+    config = vars(s) | {"replacements": sources.replacements, "weights_sha256": weights}
+    config["prompts_sha256"] = hashlib.sha256(repr(prompts).encode()).hexdigest()
+    if callable(s.reward):
+        config["reward"] = f"<{getattr(s.reward, '__name__', type(s.reward).__name__)}>"
     return trainer, config
 
 
@@ -56,14 +57,6 @@ def fingerprint(network: torch.nn.Module) -> str:
     rounded = (p.detach().to("cpu", torch.bfloat16).flatten().view(torch.uint8) for p in network.parameters())
     digests = sorted(hashlib.sha256(weight.numpy().data).digest() for weight in rounded)
     return hashlib.sha256(b"".join(digests)).hexdigest()
-
-
-def over_saved_settings(s: Settings) -> Settings:
-    """For `Settings(resume=RUN)` from Python: whatever is left at its default comes from the run."""
-    saved = saved_settings(Settings, {"resume": s.resume})
-    defaults = vars(Settings(reward=s.reward, tasks=s.tasks)) | {"reward": None, "tasks": Settings.tasks}
-    chosen = {name: value for name, value in vars(s).items() if value != defaults[name]}
-    return Settings(**saved | chosen)
 
 
 def load_scorer(s: Settings, sources: Sources) -> Callable[..., Any]:
@@ -88,3 +81,49 @@ def load_prompts(s: Settings, sources: Sources, tokenizer: Any) -> list[data.Tok
         return list(data.make_prompts(itertools.islice(texts, s.max_prompts), tokenizer, tokens=s.prompt_tokens))
 
     return sources.load("data", s.data, read)
+
+
+def load_reference(trainer: Any, lm: Any) -> Any:
+    """The model of --reference. It scores the policy's token ids, so they must mean the same to it."""
+    other, its_tokenizer = Sources({}).load("reference", trainer.s.reference, model.load_lm)
+    ours, theirs = (len(x.get_output_embeddings().weight) for x in (lm, other))
+    if its_tokenizer.get_vocab() != trainer.tokenizer.get_vocab() or theirs < ours:
+        raise Refusal(f"--reference {trainer.s.reference} has another vocabulary than --model")
+    model.check_length(other, query=trainer.longest_query, response=trainer.s.response_tokens)
+    return other
+
+
+def check_tokens(s: Settings, lm: Any, tokenizer: Any, prompts: list[data.Tokens]) -> None:
+    """Training joins a control's tokens to a prompt's. A user of the export tokenizes the two as one text."""
+    prompt = next(data.make_prompts([PROBE], tokenizer, tokens=100))
+    queries = []
+    for task in [None] if s.no_control else s.tasks:
+        text = f"[{task}] {PROBE}" if task else f" {PROBE}"
+        queries.append(data.encode_control(task, tokenizer) + prompt)
+        if tokenizer.encode(text) != queries[-1]:
+            whole, joined = map(tokenizer.convert_ids_to_tokens, (tokenizer.encode(text), queries[-1]))
+            raise Refusal(f"the tokenizer of --model reads {text!r} as {whole}, but training would see {joined}")
+    if len(set(map(tuple, queries))) < len(queries):
+        raise Refusal("the tokenizer of --model gives two tasks the same control: choose other names in --tasks")
+    largest = max(map(max, queries + prompts))
+    if largest >= len(lm.get_input_embeddings().weight):
+        raise Refusal(f"--model has no embedding for its tokenizer's {tokenizer.convert_ids_to_tokens(largest)!r}")
+
+
+@torch.no_grad()
+def plain_logprobs(lm: Any, tokenizer: Any) -> Tensor:
+    """The log-probability of each token of the probe but the first, (1, tokens), with none of our code in the way."""
+    tokens = torch.tensor([tokenizer.encode(f" {PROBE}")])
+    logits = lm(input_ids=tokens[:, :-1]).logits
+    return logits.log_softmax(2).gather(2, tokens[:, 1:, None])[..., 0]
+
+
+@torch.no_grad()
+def check_probabilities(trainer: Any, expected: Tensor) -> None:
+    """The policy pads on the left, sets positions and centres the output layer. None of that may show."""
+    tokens = torch.tensor([[-1, -1, *trainer.tokenizer.encode(f" {PROBE}")]], device=trainer.device)
+    logprobs, _ = trainer.policy(tokens[:, :3], tokens[:, 3:])
+    bf16 = trainer.s.precision == "bf16"
+    if not (logprobs.cpu() - expected).abs().mean() < (0.3 if bf16 else 0.01):
+        advice = "try --precision fp32" if bf16 else "this kind of model isn't supported"
+        raise Refusal(f"--model gives other probabilities in a padded batch than in plain transformers: {advice}")

@@ -18,51 +18,44 @@ DEFAULTS = {
     "data": ("stanfordnlp/imdb", "prompts.txt"),
 }
 # The recipe of format 1, on which the presets are built.
-FIRST_RECIPE: dict[str, Any] = dict(
-    steps=64,
-    batch_size=64,
-    minibatch_size=32,
-    ppo_epochs=1,
-    lr=1e-4,
-    head_lr=3e-3,
-    warmup_steps=3,
-    decay_share=0.5,
-    kl_coef=0.17,
-    kl_weights=None,
-    lam=0.8,
-    recall_weight=1.0,
+FIRST_RECIPE: dict[str, Any] = (
+    dict(steps=64, batch_size=64, minibatch_size=32, ppo_epochs=1)
+    | dict(lr=1e-4, head_lr=3e-3, warmup_steps=3, decay_share=0.5)
+    | dict(kl_coef=0.17, kl_weights=None, lam=0.8, recall_weight=1.0)
 )
 # What fills the gaps in an old config.json, so that a run resumes as it began.
 OLD_BEHAVIOUR = FIRST_RECIPE | dict(raw_rewards=True)
-# The default lambda is low, which needs a score on every token. A rarer score must reach further back.
-SPARSE_LAM = 0.8
-# These weights, and a preset's, are for negative, neutral and positive. They follow those names in --tasks.
-KL_WEIGHTS = (1.0, 0.5, 0.7)
+
+
+class Implied(float):
+    """A number that follows from other settings. Unlike a given one, `dataclasses.replace` works it out anew."""
+
+
+class Weights(tuple[float, ...]):
+    """A weight for each task, which follows the task's name wherever --tasks puts it."""
+
+    by_name: dict[str, float] = {}
+
+
+def weights(tasks: tuple[str, ...] = TASKS, /, **by_name: float) -> Weights:
+    in_order = Weights(by_name.get(task.lower(), 1.0) for task in tasks)
+    in_order.by_name = by_name
+    return in_order
+
+
+NO_ADDITIONS = dict(recall_weight=0.0, score_every=0, raw_rewards=True)
+TEXTBOOK = FIRST_RECIPE | NO_ADDITIONS | dict(lam=0.95, warmup_steps=0, decay_share=0.0)
 PRESETS: dict[str, dict[str, Any]] = {
-    "notebook": dict(
-        FIRST_RECIPE,
-        min_chars=500,
-        max_prompts=20480,
-        lr=1.41e-5,
-        warmup_steps=0,
-        decay_share=0.0,
-        steps=160,
-        batch_size=256,
-        ppo_epochs=4,
-        kl_coef=0.2,
-        kl_target=6.0,
-        kl_horizon=10000,
-        gamma=1.0,
-        lam=0.95,
-        clip=0.2,
-        value_clip=0.2,
-        value_weight=0.1,
-        recall_weight=0.0,
-        score_every=0,
-    ),
-    "neutral": dict(
-        FIRST_RECIPE, steps=100, decay_share=0.3, kl_weights=(1.0, 0.25, 1.0), task_weights=(0.5, 2.0, 0.5)
-    ),
+    "plain": TEXTBOOK
+    | dict(tasks=("positive",), no_control=True, kl_coef=0.1)
+    | dict(steps=18, batch_size=32, minibatch_size=16, response_tokens=16),  # the sizes of examples/minimal.py
+    "notebook": TEXTBOOK
+    | dict(min_chars=500, max_prompts=20480)
+    | dict(steps=160, batch_size=256, ppo_epochs=4)
+    | dict(lr=1.41e-5, kl_coef=0.2, kl_target=6.0, value_clip=0.2),
+    "neutral": FIRST_RECIPE
+    | dict(steps=100, decay_share=0.3)
+    | dict(kl_weights=weights(neutral=0.25), task_weights=weights(negative=0.5, neutral=2.0, positive=0.5)),
 }
 
 
@@ -79,7 +72,7 @@ def with_presets(settings: type[Any]) -> Any:
     def fill_in(self: Any, *args: Any, **keywords: Any) -> None:
         arguments = inspect.signature(initialize).bind(self, *args, **keywords).arguments
         given = {name: plain(name, value) for name, value in arguments.items() if name != "self"}
-        initialize(self, **implied_by(given) | given)
+        initialize(self, **PRESETS.get(given.get("preset", ""), {}) | given)
 
     settings.__init__ = fill_in
     return settings
@@ -94,17 +87,6 @@ def plain(name: str, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return tuple(value) if isinstance(value, list) else value
-
-
-def implied_by(given: dict[str, Any]) -> dict[str, Any]:
-    """The settings that follow from the given ones."""
-    implied = dict(PRESETS.get(given.get("preset", ""), {"kl_weights": KL_WEIGHTS}))
-    if given.get("score_every") != 1 and (given.get("reward") or given.get("score_every") is not None):
-        implied.setdefault("lam", SPARSE_LAM)
-    for name in filter(implied.get, ("kl_weights", "task_weights")):
-        by_name = dict(zip(TASKS, implied[name], strict=True))
-        implied[name] = tuple(by_name.get(task.lower(), 1.0) for task in given.get("tasks", TASKS))
-    return implied
 
 
 @with_presets
@@ -135,14 +117,14 @@ class Settings:
     )
     kl_coef: float = setting(0.2, "KL coefficient: the penalty for each nat of KL from the reference", least=0)
     kl_weights: tuple[float, ...] | None = setting(
-        None, "a factor on --kl-coef for each task (default: 0.5 for neutral, 0.7 for positive, else 1)", least=0
+        weights(neutral=0.5, positive=0.7), "a factor on --kl-coef for each task", least=0
     )
     kl_target: float | None = setting(None, "adapt --kl-coef toward this KL a response; 0: off", least=0)
     kl_horizon: int = setting(10000, "episodes over which --kl-coef adapts", least=1)
     algo: str = setting("ppo", "how advantages are estimated", choices=("ppo", "reinforce", "grpo"))
     group_size: int = setting(8, "GRPO's responses to each query", least=2)
     gamma: float = setting(1.0, "discount a token", least=0, most=1)
-    lam: float = setting(0.3, f"GAE's lambda; {SPARSE_LAM} unless every token is scored", least=0, most=1)
+    lam: float = setting(Implied(0.3), "GAE's lambda; 0.8 unless every token is scored", least=0, most=1)
     task_weights: tuple[float, ...] | None = setting(None, "a factor on each task's policy loss", least=0)
     # The update
     steps: int = setting(32, "batches to sample and learn from; 0: only measure", least=0)
@@ -174,6 +156,9 @@ class Settings:
     reference: str | None = setting(None, "the frozen model that KL is measured from (default: --model)")
 
     def __post_init__(self) -> None:
+        for name, value in following(self, classifier=not self.reward).items():
+            if name != "score_every":  # it stays open for the trainer, which may be handed another scorer
+                object.__setattr__(self, name, value)
         for f in fields(self):
             check_setting(f.name, getattr(self, f.name), f.metadata)
         tasks = len(self.tasks)
@@ -196,15 +181,23 @@ class Settings:
             raise Refusal("--kl-horizon must exceed a fifth of --batch-size")
 
 
-def resolve_early_credit(s: Settings, *, classifier: bool) -> Settings:
-    """Only a classifier is known to make sense of half a response, and GRPO has no use for early credit."""
-    if s.score_every is not None:
-        return s
-    if classifier and s.algo != "grpo":
-        return replace(s, score_every=4 if s.preset == "neutral" else 1)
-    # A function that is handed straight to a trainer is a reward that `implied_by` has not seen.
-    unseen = not classifier and not s.reward and s.lam == Settings.lam
-    return replace(s, score_every=0, lam=SPARSE_LAM if unseen else s.lam)
+def following(s: Settings, *, classifier: bool) -> dict[str, Any]:
+    """Every setting that follows from others, unless it was given. `classifier` says what kind of scorer there is."""
+    every = s.score_every
+    if every is None:  # only a classifier is known to make sense of half a response, and GRPO has no use for that
+        every = 0 if not classifier or s.algo == "grpo" else 4 if s.preset == "neutral" else 1
+    values: dict[str, Any] = {"score_every": every}
+    if isinstance(s.lam, Implied):  # the rarer the score, the further back it must reach
+        values["lam"] = Implied(0.3 if every == 1 else 0.8)
+    for name in ("kl_weights", "task_weights"):
+        if by_name := getattr(getattr(s, name), "by_name", None):
+            values[name] = weights(s.tasks, **by_name)
+    return values
+
+
+def settled(s: Settings, *, classifier: bool) -> Settings:
+    """The settings that a trainer works with, now that its scorer is known."""
+    return replace(s, **following(s, classifier=classifier))
 
 
 def flag(name: str) -> str:

@@ -1,18 +1,32 @@
 """Models and data by name, and what replaces a default that can't be downloaded."""
 
+import errno
 import importlib.metadata
 import os
+import re
+import socket
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from run import hub
-from run.errors import Refusal, is_bad_file, out_of_memory
+import huggingface_hub
+
+from run.errors import Refusal, arose_in, out_of_memory
 from run.parallel import decided_by_first, rank
 from run.settings import flag
 
 T = TypeVar("T")
+PATIENCE = 15  # seconds before a wait is explained
+TIMEOUT = 60  # seconds before the hub counts as not answering
+NO_NETWORK = "there is no network, or the hub is out of its reach"
+REFUSED = {
+    401: "the hub refuses it without a login (401)",
+    403: "the hub refuses access to it (403)",
+    404: "the hub doesn't have it (404)",
+}
 
 
 class Sources:
@@ -27,23 +41,69 @@ class Sources:
         name = self.default_or_replacement(setting) if name is None else name
         self.names[setting] = absolute(name)
         try:
-            with hub.waiting_for(name):
+            with waiting_for(name):
                 return loader(name)
         except Exception as error:
-            if out_of_memory(error) or not is_bad_file(error):
+            # A broken model or data set can raise anything, so an error is judged by where it arose.
+            bad_file = isinstance(error, OSError) or arose_in(error, "from_pretrained", "load_dataset")
+            if out_of_memory(error) or not bad_file:
                 raise
             raise Refusal(f"can't load {flag(setting)} {name}: {cause_of(error, name)}") from error
 
     def default_or_replacement(self, setting: str) -> str:
         default, replacement = self.defaults[setting]
-        with hub.waiting_for(default):
-            why = decided_by_first(lambda: hub.reason_to_replace(default, dataset=setting == "data"))
+        with waiting_for(default):
+            why = decided_by_first(lambda: reason_to_replace(default, dataset=setting == "data"))
         if why is None:
             return default
         self.replacements[setting] = {"default": default, "replacement": replacement, "why": why}
         if rank() == 0:
             print(f"Using {replacement}, because {default} can't be downloaded: {why}.", file=sys.stderr)
         return shipped(replacement) if replacement.endswith(".txt") else replacement
+
+
+def reason_to_replace(name: str, *, dataset: bool) -> str | None:
+    """Why a default must be replaced, or None to load it. A passing error is no reason: it ends the run."""
+    if Path(name).exists():
+        return None
+    file, kind = ("README.md", "dataset") if dataset else ("config.json", "model")
+    try:  # one request and no retries, where a loader would retry for minutes
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, file, repo_type=kind), timeout=TIMEOUT)
+    except (OSError, huggingface_hub.errors.HTTPError) as error:
+        cause = plain_cause(error) or str(error)
+        cached = isinstance(huggingface_hub.try_to_load_from_cache(name, file, repo_type=kind), str)
+        if cached and cause not in (REFUSED[401], REFUSED[404]):  # after those two, the loaders ignore the cache
+            return None
+        if cause in (NO_NETWORK, *REFUSED.values()):
+            return cause
+        raise Refusal(f"can't download {name}: {cause}") from error
+    return None
+
+
+def plain_cause(error: BaseException | None) -> str | None:
+    """What went wrong with a download, which the libraries bury under errors of their own. None if it wasn't that."""
+    dropped = None
+    while error is not None:
+        kinds = {kind.__name__ for kind in type(error).__mro__}  # by name, since the hub's HTTP library varies
+        number = getattr(error, "errno", None)
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if "ProxyError" in kinds and (found := re.match(r"\d{3}\b", str(error))):
+            status = int(found[0])
+        if status:
+            state = "is getting too many requests" if status == 429 else "has a fault"
+            return REFUSED.get(status, f"the hub {state} ({status}): try again later")
+        if number in (errno.ENOSPC, errno.EDQUOT):
+            return "the disk is full: make room, or set HF_HOME to a folder on another one"
+        if isinstance(error, socket.gaierror | ConnectionRefusedError | huggingface_hub.errors.OfflineModeIsEnabled):
+            return NO_NETWORK
+        if number in (errno.ENETUNREACH, errno.ENETDOWN, errno.EHOSTUNREACH):
+            return NO_NETWORK
+        if "TimeoutException" in kinds:
+            return "the hub didn't answer in time: try again, or set HF_HUB_OFFLINE=1 if you have no network"
+        if kinds & {"ReadError", "WriteError", "RemoteProtocolError", "ConnectionResetError", "SSLEOFError"}:
+            dropped = "the connection to the hub dropped: try again"
+        error = error.__cause__ or error.__context__
+    return dropped
 
 
 def cause_of(error: Exception, name: str) -> str:
@@ -53,11 +113,23 @@ def cause_of(error: Exception, name: str) -> str:
         return f"that is a run: once it is complete, its model is {path / 'model'}"
     if path.exists():
         return str(error)
-    if cause := hub.plain_cause(error):
-        may_be_a_typo = cause in (hub.NO_NETWORK, *hub.REFUSED.values())
+    if cause := plain_cause(error):
+        may_be_a_typo = cause in (NO_NETWORK, *REFUSED.values())
         return f"there is no such file or folder here, and {cause}" if may_be_a_typo else cause
     is_path = path.is_absolute() or name.startswith(".") or len(path.parts) > 2
     return "there is no such file or folder" if is_path else str(error)
+
+
+@contextmanager
+def waiting_for(name: str) -> Iterator[None]:
+    """If this takes long, say what for."""
+    what = f"Still loading {name}." if Path(name).exists() else f"Still waiting for {name} from the Hugging Face hub."
+    timer = threading.Timer(PATIENCE, lambda: print(what, file=sys.stderr))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def shipped(name: str) -> str:

@@ -64,8 +64,6 @@ def test_a_cell_may_be_long_and_span_lines(tmp_path):
         ("a.tsv", b"type\tbody\nimage\tBad film\ntext\tGood film", "'type', 'body'"),
         ("a.tsv", b"Good film\t1\nBad film\t0", "add a header"),
         ("a.tsv", b'id\ttext\n1\tFine\n2\t"Good\n3\tBad\n4\tA screen of 32"\n5\tDull', "line 3: a quote swallows"),
-        ("a.csv", b'id,text\n2,"Good\n3,Bad\n4,A screen of 32"', "line 2: a quote swallows"),
-        ("a.csv", b'text,label\n"Good,1\nA screen of 32",0', "line 2: a quote swallows"),
         ("a.csv", b"id,text\n1,Good\n2;Bad", "line 3 has too few cells"),
         ("a.json", b'{"text": "Good"}\n{"text": "Bad"}', r"line 2 .*\.jsonl if it has a value on each line"),
         ("a.jsonl", b'[\n"Good"\n]', r"line 1 .*\.json if just one"),

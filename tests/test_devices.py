@@ -80,7 +80,7 @@ def test_one_process_failing_ends_both(tmp_path, flags):
 # The hub refuses the default to the first process alone. Each process loads a folder whose name it prints.
 DISAGREEING = """
 import os, run
-run.hub.reason_to_replace = lambda name, dataset: "refused" if os.environ["RANK"] == "0" else None
+run.sources.reason_to_replace = lambda name, dataset: "refused" if os.environ["RANK"] == "0" else None
 run.choose_hardware("cpu", None)
 with run.command_line():
     run.Sources({"model": ("default", "replacement")}).load("model", None, lambda name: print(f"loads {name}"))

@@ -55,6 +55,9 @@ def test_the_notebook_runs(parts, monkeypatch):
         if "parameters" in cell["metadata"].get("tags", []):
             names["PIECES"] = {name: parts[name] for name in ("model", "reward_model", "data")}
             names["PLAIN_STEPS"] = names["CONTROL_STEPS"] = 2
+        if "ppo.whiten" in "".join(cell["source"]):  # its step by hand is the trainer's
+            by_hand = names["advantages"], names["returns"]
+            torch.testing.assert_close(by_hand, names["trainer"].estimate(names["batch"]))
     assert len(pictures) >= 3 and all(picture.startswith(b"\x89PNG") for picture in pictures)
 
 

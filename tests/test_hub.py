@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 import run
 import train
-from run import hub
+from run import sources as hub
 
 DEFAULT, REPLACEMENT = train.DEFAULTS["model"]
 
