@@ -143,7 +143,7 @@ def read_table(file: TextIO, column: str) -> Iterator[str]:
                 raise csv.Error("a quote swallows the rows below it")
             if len(row) <= index and any(map(str.isalpha, "".join(row))):
                 raise Refusal(f"line {line} has too few cells to reach the column {column!r}")
-            yield from row[index : index + 1]
+            yield from row[index : index + 1] or [""] * bool(row)  # so that all columns are equally long
             line = header_line + reader.line_num + 1
     except csv.Error as error:
         advice = "put the text in double quotes, and double the quotes inside it"

@@ -66,12 +66,12 @@ def rewards_figure(samples: Rows) -> Figure:
 
 @matplotlib.rc_context(STYLE)
 def training_figure(metrics: Rows) -> Figure:
-    """Reward and KL for each task, and the losses, step by step."""
-    figure = Figure(figsize=(12, 6.2))
-    names = "reward kl entropy clip_fraction policy_loss value_loss recall_loss explained_variance".split()
+    """Reward, KL and the objective for each task, and the losses, step by step."""
+    figure = Figure(figsize=(11, 8))
+    names = "reward kl objective policy_loss value_loss recall_loss entropy clip_fraction explained_variance".split()
     episodes, marker = column(metrics, "episodes"), "." if len(metrics) < 10 else ""
-    for name, panel in zip(names, figure.subplots(2, 4, sharex=True).flat, strict=True):
-        tasks = [task for task in tasks_of(metrics) if f"{name}/{task}" in metrics[0]]
+    for name, panel in zip(names, figure.subplots(3, 3, sharex=True).flat, strict=True):
+        tasks = [task for task in tasks_of(metrics) if f"{name}/{task}" in metrics[-1]]
         for i, task in enumerate(tasks):
             panel.plot(episodes, column(metrics, f"{name}/{task}"), color=colour(task, i), marker=marker)
         if not tasks:

@@ -16,7 +16,7 @@ from run import reports
 from run.compat import BaseTrainer, in_chunks
 from run.errors import Refusal, command_line, out_of_memory
 from run.flags import Parser, converter, parse, parse_flags, saved_settings
-from run.folder import FILES, FORMAT, Folder, changing, read_config, replacing, to_json
+from run.folder import FILES, FORMAT, Folder, changing, new_folder, read_config, replacing, to_json
 from run.job import check_not_stuck, defer_interrupts, loop, whole_run
 from run.loading import load, load_reference
 from run.parallel import choose_hardware, gather, my_share, processes, rank

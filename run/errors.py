@@ -1,10 +1,13 @@
 """How a command ends: one plain line for bad input, and a traceback for a bug."""
 
+import argparse
 import io
 import logging
 import os
+import re
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -43,16 +46,18 @@ def one_line(error: Exception) -> str | None:
     if out_of_memory(error) and not isinstance(error, REFUSALS):
         if arose_in(error, "load") and not arose_in(error, "calibrate"):
             return "out of memory while loading: free some, or use a smaller --model or --reward-model"
-        return "out of memory: lower --minibatch-size, or else --response-tokens"
-    if isinstance(error, dist.DistError) or (dist.is_initialized() and "gloo" in str(error)):
+        return "out of memory: lower --minibatch-size"
+    if dist.is_initialized() and "gloo" in str(error) and re.search("closed|reset", str(error)):
         return "another process has stopped, so this one stops too"
-    if isinstance(error, (*REFUSALS, OSError, safetensors.SafetensorError)):
+    if isinstance(error, (*REFUSALS, OSError, dist.DistError, safetensors.SafetensorError)):
         return " ".join(str(error).split())
     return None
 
 
 def stop_signals() -> list[signal.Signals]:
     """Ctrl-C, a polite kill, and a closed terminal, unless nohup has said to ignore that."""
+    if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
+        return []
     hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
 
@@ -79,8 +84,8 @@ class Forgiving:
 
 
 @contextmanager
-def command_line() -> Iterator[None]:
-    """Keep the libraries quiet, and end on one plain line when the cause is not a bug."""
+def command_line(parser: argparse.ArgumentParser | None = None) -> Iterator[None]:
+    """Keep the libraries quiet, and end on one plain line when the cause is not a bug. An example gives its parser."""
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or old .bin models are downloaded twice
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # on Linux, large CPU tensors then cost far fewer page faults
     transformers.logging.set_verbosity_error()
@@ -99,7 +104,9 @@ def command_line() -> Iterator[None]:
         except Exception as error:
             if (line := one_line(error)) is None:
                 raise
-            sys.exit(f"error: {line}")
+            cause, _, advice = line.rpartition(": ")  # advice about a flag that this script lacks is dropped
+            lacked = parser and any(x not in parser.format_usage() for x in re.findall(r"(?<= )--[a-z-]+", advice))
+            sys.exit(f"error: {cause if cause and lacked else line}")
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)

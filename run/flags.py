@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 
 from run.errors import Refusal
 from run.folder import read_config
-from run.settings import OLD_BEHAVIOUR, Settings, flag, plain
+from run.settings import OLD_BEHAVIOUR, PRESETS, Implied, Settings, Weights, flag, plain
 from run.sources import absolute
 
 DESCRIPTION = "Teach a language model to continue a review as [negative], [neutral] or [positive], by PPO."
-# A resumed run may be given these anew. Data may have moved: its prompts are compared instead.
+# A resumed run may be given these anew. Data and models may have moved: their hashes are compared instead.
 MOVABLE = ("data", "device", "precision")
 
 
@@ -43,7 +43,7 @@ def saved_settings(settings: type, given: dict[str, Any]) -> dict[str, Any]:
         is_inf = value == "inf" and isinstance(field.default, float)
         saved[field.name] = math.inf if is_inf else plain(field.name, value)
     saved |= {"resume": given["resume"], "out": absolute(given["resume"])}
-    saved |= {name: given[name] for name in MOVABLE if name in given}
+    saved |= {name: given[name] for name in (*MOVABLE, *config.get("weights_sha256", ())) if name in given}
     for name, value in given.items():
         if saved[name] not in (plain(name, value), absolute(value) if isinstance(value, str) else value):
             raise Refusal(f"can't resume with {flag(name)} {value}: the run has {saved[name]}")
@@ -52,10 +52,10 @@ def saved_settings(settings: type, given: dict[str, Any]) -> dict[str, Any]:
 
 def over_saved_settings(s: Settings) -> Settings:
     """For `Settings(resume=RUN)` from Python: whatever is left at its default comes from the run."""
-    saved = saved_settings(Settings, {"resume": s.resume})
-    defaults = vars(Settings(reward=s.reward, tasks=s.tasks)) | {"reward": None, "tasks": Settings.tasks}
-    chosen = {name: value for name, value in vars(s).items() if value != defaults[name]}
-    return Settings(**saved | chosen)
+    defaults = {field.name: field.default for field in dataclasses.fields(s)} | PRESETS.get(s.preset or "", {})
+    given = {name: x for name, x in vars(s).items() if x != defaults[name] and not isinstance(x, Implied | Weights)}
+    function = {"reward": given.pop("reward")} if callable(s.reward) else {}  # no file can hold it
+    return Settings(**saved_settings(Settings, given) | function)
 
 
 class Parser(argparse.ArgumentParser):

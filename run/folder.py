@@ -6,6 +6,7 @@ import math
 import os
 import platform
 import shlex
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -213,6 +214,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise OSError(f"can't write {path}: {cause}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """Where an example saves. Its files reach `out` only once all are whole, so that a stopped one can start over."""
+    partial = out / ".partial"
+    if out.is_file() or set(out.glob("*")) - {partial}:
+        raise Refusal(f"--out {out} is taken: choose a new or empty folder")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    yield partial
+    for path in list(partial.iterdir()):
+        path.rename(out / path.name)
+    partial.rmdir()
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

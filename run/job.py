@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import plot
+import reward
 from run.errors import Refusal, stop_signals
 from run.folder import Folder, read_config
 from run.parallel import gather, rank
@@ -44,7 +45,7 @@ def whole_run(s: Settings, load: Callable[[Settings], tuple[Any, dict[str, Any]]
 def loop(trainer: Any, folder: Folder, progress: dict[str, Any]) -> None:
     """The steps that are still to do. `progress` holds all that a checkpoint needs beside the weights and Adam."""
     s = trainer.s
-    log = progress["metrics"]
+    log, idle_steps = progress["metrics"], 0
     trainer.kl_coef = progress["kl_coef"]
     with progress_bar(done=len(log), steps=s.steps) as bar, defer_interrupts() as interrupted:
         for step in range(len(log) + 1, s.steps + 1):
@@ -56,6 +57,9 @@ def loop(trainer: Any, folder: Folder, progress: dict[str, Any]) -> None:
             folder.log(log[-1])
             show_step(bar, metrics, samples=trainer.describe(batch) if step % 10 == 0 else [])
             check_not_stuck(log, max_ratio=s.max_ratio)
+            idle_steps = idle_steps + 1 if reward.all_alike(batch.scores[:, -1], batch.tasks) else 0
+            if idle_steps == 3:
+                say("Warning: the reward gives no signal: for 3 steps, all responses to a task have earned the same.")
             stop = interrupted()
             if stop or step == s.steps or (s.save_every and step % s.save_every == 0):
                 folder.save_checkpoint(trainer.policy, trainer.optimizer, progress | {"kl_coef": trainer.kl_coef})

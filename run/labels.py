@@ -1,5 +1,7 @@
 """Texts with their labels, from any source that `data.read_texts` reads."""
 
+import fileinput
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -11,35 +13,68 @@ Example = tuple[str, int]  # a text, and the number of its class
 NUMBER = re.compile(r"-?\d+(\.\d+)?(e[+-]?\d+)?", re.ASCII)
 
 
-def read_labelled(source: str, positive_label: str | None = None) -> tuple[list[Example], list[str]]:
+def read_labelled(
+    source: str, positive_label: str | None = None, *, text_column: str = "text", label_column: str = "label"
+) -> tuple[list[Example], list[str]]:
     """The examples, and the names of their classes. Two classes are named NEGATIVE and POSITIVE, in that order."""
-    if len(set(data.read_texts(source))) < 2:  # this also refuses every kind of bad file
+    if len(set(data.read_texts(source, text_column))) < 2:  # this also refuses every kind of bad file
         raise Refusal(f"{source} needs at least 2 distinct texts, to hold one out")
-    texts = read_column(source, "text")
+    texts = read_column(source, text_column)
     try:
-        labels = [] if source.lower().endswith(".txt") else read_column(source, "label")
-    except data.Refusal:
-        labels = []
+        labels = [] if source.lower().endswith(".txt") else list(map(label_name, read_column(source, label_column)))
+    except data.Refusal as error:
+        raise Refusal(f"{source}: {error}".replace("--text-column", "--label-column")) from error
     if len(labels) != len(texts):
-        raise Refusal(f"{source} needs a column 'label', with a class for every text")
-    rows = [(text, label_name(label)) for text, label in zip(texts, labels, strict=True) if text and text.strip()]
-    for text, label in rows:
-        if not label:
-            raise Refusal(f"{source} has no label for the text {text!r:.60}")
+        raise Refusal(f"{source} needs a column {label_column!r}, with a class for every text")
+    if names := class_names(source, label_column):
+        labels = [names.get(label, "") for label in labels]
+        positive_label = names.get(label_name(positive_label), positive_label)
+    rows = []
+    for row, (text, label) in enumerate(zip(texts, labels, strict=True)):
+        if text and text.strip():
+            if not label:
+                raise Refusal(f"{source}, {place(source, text_column, row)}: no label for the text {text!r:.60}")
+            rows.append((text, label))
 
     found = sorted({label for _, label in rows})
     if len(found) < 2:
-        raise Refusal(f"{source} has a single class, {found[0]!r}: a classifier needs at least two")
+        raise Refusal(f"{source} has a single class, {found[0]!r:.40}: a classifier needs at least two")
     words = [label for label in found if not NUMBER.fullmatch(label)]
-    if 0 < len(words) < len(found):  # "n/a" among 0 and 1 is no third class
+    if 0 < len(words) < len(found) and not names:  # "n/a" among 0 and 1 is no third class
         raise Refusal(f"{source} has the label {words[0]!r:.40} among numbers: mend it, or name every class in words")
     if len(found) == 2:
         positive = find_positive(found, positive_label)
-        print(f"The label {positive!r} counts as positive.")
+        print(f"The label {positive!r:.40} counts as positive.")
         return [(text, int(label == positive)) for text, label in rows], ["NEGATIVE", "POSITIVE"]
-    print(f"There are {len(found)} classes: {found!r:.300}")
     numbers = {label: number for number, label in enumerate(found)}
     return [(text, numbers[label]) for text, label in rows], found
+
+
+def class_names(source: str, column: str) -> dict[str, str]:
+    """What each number stands for, where a data set or its Parquet file says so. 1 need not be the positive one."""
+    import datasets
+    import pyarrow.parquet
+
+    if not Path(source).is_file():
+        features = datasets.load_dataset(source, split="train").features
+    elif source.lower().endswith(".parquet"):
+        features = datasets.Features.from_arrow_schema(pyarrow.parquet.read_schema(source))
+    else:
+        return {}
+    names = getattr(features[data.find_column(list(features), column)], "names", [])
+    return {str(number): label_name(name) for number, name in enumerate(names)}
+
+
+def place(source: str, column: str, row: int) -> str:
+    """Where a row of the source is, counted from 0: its line, if it has one."""
+    if not source.lower().endswith((".csv", ".tsv", ".jsonl")):
+        return f"row {row + 1}"
+    lines: Any = fileinput.FileInput(source, encoding="utf-8-sig")
+    with lines:
+        is_json = source.lower().endswith(".jsonl")
+        cells = data.read_json(lines, column, lines=True) if is_json else data.read_table(lines, column)
+        next(itertools.islice(cells, row, None))
+        return f"line {lines.lineno()}"
 
 
 def read_column(source: str, column: str) -> list[Any]:
@@ -55,7 +90,9 @@ def label_name(cell: Any) -> str:
 def find_positive(pair: list[str], given: str | None) -> str:
     if given is None and all(map(NUMBER.fullmatch, pair)):
         return max(pair, key=float)
-    names = {label_name(given)} if given else {"positive", "pos", "true"}
+    names = {label_name(given)} if given else {"positive", "pos", "true", "good"}
     if len(matches := names.intersection(pair)) != 1:
-        raise Refusal(f"the labels are {pair[0]!r} and {pair[1]!r}: say which is positive with --positive-label")
+        raise Refusal(
+            f"the labels are {pair[0]!r:.40} and {pair[1]!r:.40}: say which is positive with --positive-label"
+        )
     return matches.pop()

@@ -43,6 +43,7 @@ def measure(trainer: Trainer, batch: Batch, returns: Tensor, losses: dict[str, f
         metrics[f"reward/{task}"] = batch.scores[own, -1].mean().item()
         metrics[f"hit_rate/{task}"] = batch.hits[own].mean().item()
         metrics[f"kl/{task}"] = batch.kl[own].mean().item()
+        metrics[f"objective/{task}"] = objective(trainer, number, metrics[f"reward/{task}"], metrics[f"kl/{task}"])
     metrics |= losses
     weighted_recall = metrics.pop("recall_loss" if "recall_loss" in losses else "extra_loss", math.nan)
     metrics |= {
@@ -59,6 +60,11 @@ def measure(trainer: Trainer, batch: Batch, returns: Tensor, losses: dict[str, f
     return metrics
 
 
+def objective(trainer: Trainer, task: int, mean_reward: float, kl: float) -> float:
+    """What PPO maximizes."""
+    return mean_reward - trainer.kl_coef * (trainer.s.kl_weights[task] if trainer.s.kl_weights else 1) * kl
+
+
 def evaluate(trainer: Trainer, phase: str) -> dict[str, Any]:
     """Figures and samples for each task, on prompts that training never sees."""
     figures, samples = {}, []
@@ -72,6 +78,7 @@ def evaluate(trainer: Trainer, phase: str) -> dict[str, Any]:
             "reward_se": rewards.std().item() / math.sqrt(count) if count > 1 else None,
             "hit_rate": batch.hits.sum().item() / count,
             "kl": batch.kl.mean().item(),
+            "objective": objective(trainer, number, rewards.mean().item(), batch.kl.mean().item()),
             "distinct_2": reward.distinct_2(batch.tokens),
             "perplexity": (-ppo.masked_mean(batch.ref_logprobs, batch.mask)).exp().item(),
         }
@@ -142,7 +149,7 @@ def show_step(bar: tqdm, figures: dict[str, float], *, samples: list[dict[str, A
 
 
 def report(folder: Path, before: dict[str, Any], after: dict[str, Any], samples: list[dict[str, Any]]) -> None:
-    columns = {"reward": "+z.2f", "hit_rate": ".0%", "kl": "z.1f", "distinct_2": ".2f", "perplexity": ".0f"}
+    columns = dict(reward="+z.2f", hit_rate=".0%", kl="z.1f", objective="+z.2f", distinct_2=".2f", perplexity=".0f")
     width = max(len("held out"), *map(len, after))
     print(f"\n{'held out':<{width}}" + "".join(f"{name:>16}" for name in columns))
     for task in after:

@@ -48,7 +48,7 @@ TEXTBOOK = FIRST_RECIPE | NO_ADDITIONS | dict(lam=0.95, warmup_steps=0, decay_sh
 PRESETS: dict[str, dict[str, Any]] = {
     "plain": TEXTBOOK
     | dict(tasks=("positive",), no_control=True, kl_coef=0.1)
-    | dict(steps=18, batch_size=32, minibatch_size=16, response_tokens=16),  # the sizes of examples/minimal.py
+    | dict(steps=12, batch_size=32, minibatch_size=16, response_tokens=16),  # the sizes of examples/minimal.py
     "notebook": TEXTBOOK
     | dict(min_chars=500, max_prompts=20480)
     | dict(steps=160, batch_size=256, ppo_epochs=4)

@@ -71,13 +71,23 @@ def reason_to_replace(name: str, *, dataset: bool) -> str | None:
         huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, file, repo_type=kind), timeout=TIMEOUT)
     except (OSError, huggingface_hub.errors.HTTPError) as error:
         cause = plain_cause(error) or str(error)
-        cached = isinstance(huggingface_hub.try_to_load_from_cache(name, file, repo_type=kind), str)
+        cached = is_cached(name, dataset=dataset)
         if cached and cause not in (REFUSED[401], REFUSED[404]):  # after those two, the loaders ignore the cache
             return None
         if cause in (NO_NETWORK, *REFUSED.values()):
             return cause
         raise Refusal(f"can't download {name}: {cause}") from error
     return None
+
+
+def is_cached(name: str, *, dataset: bool) -> bool:
+    """Whether a download got as far as the files that it fetches last."""
+    if dataset:
+        import datasets
+
+        return any(Path(datasets.config.HF_DATASETS_CACHE, name.replace("/", "___")).glob("*/*/*/dataset_info.json"))
+    parts = [("model.safetensors", "pytorch_model.bin"), ("tokenizer.json", "vocab.json", "vocab.txt")]
+    return all(any(isinstance(huggingface_hub.try_to_load_from_cache(name, x), str) for x in part) for part in parts)
 
 
 def plain_cause(error: BaseException | None) -> str | None:
@@ -91,7 +101,8 @@ def plain_cause(error: BaseException | None) -> str | None:
             status = int(found[0])
         if status:
             state = "is getting too many requests" if status == 429 else "has a fault"
-            return REFUSED.get(status, f"the hub {state} ({status}): try again later")
+            passing = f"the hub {state} ({status}): try again later" if status in (408, 429) or status >= 500 else None
+            return passing or REFUSED.get(status, f"the hub, or a proxy on the way, denies the request ({status})")
         if number in (errno.ENOSPC, errno.EDQUOT):
             return "the disk is full: make room, or set HF_HOME to a folder on another one"
         if isinstance(error, socket.gaierror | ConnectionRefusedError | huggingface_hub.errors.OfflineModeIsEnabled):
@@ -111,6 +122,8 @@ def cause_of(error: Exception, name: str) -> str:
     path = Path(name)
     if (path / "metrics.jsonl").exists():
         return f"that is a run: once it is complete, its model is {path / 'model'}"
+    if "Unrecognized model" in str(error):
+        return "it has no config.json of a whole model: if it is a LoRA adapter, merge that into its base model first"
     if path.exists():
         return str(error)
     if cause := plain_cause(error):

@@ -124,3 +124,28 @@ def test_a_name_that_the_user_gave_is_never_replaced(hub_answers, flags, answer,
     hub_answers(answer)
     line = fails(*flags(model=DEFAULT))
     assert f"can't load --model {DEFAULT}" in line and cause in line
+
+
+@pytest.mark.parametrize("missing", ["*.safetensors", "tokenizer*"])
+def test_half_a_download_is_no_cached_copy(hub_answers, parts, tmp_path, missing):
+    repository = tmp_path / "cache" / f"models--{DEFAULT.replace('/', '--')}"
+    shutil.copytree(parts["model"], repository / "snapshots" / ("a" * 40), ignore=shutil.ignore_patterns(missing))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    hub_answers("absent")
+    assert run.Sources(train.DEFAULTS).load("model", None, str) == REPLACEMENT
+
+
+def test_a_data_set_is_cached_once_it_is_prepared(hub_answers, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
+    hub_answers("absent")
+    assert "no network" in hub.reason_to_replace("stanfordnlp/imdb", dataset=True)
+    (folder := tmp_path / "stanfordnlp___imdb/plain_text/0.0.0/abc").mkdir(parents=True)
+    (folder / "dataset_info.json").touch()
+    assert hub.reason_to_replace("stanfordnlp/imdb", dataset=True) is None
+
+
+@pytest.mark.parametrize("status", [402, 407, 451])
+def test_a_lasting_denial_gets_no_advice_to_wait(hub_answers, flags, status):
+    hub_answers(status)
+    assert fails(*flags(model=None)).endswith(f"denies the request ({status})")

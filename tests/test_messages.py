@@ -1,9 +1,12 @@
 """A message names its real cause, and its advice works."""
 
+import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import fails, read_json
+import torch
+from conftest import fails, metrics_of, read_json, save_classifier
 
 import model
 import plot
@@ -62,3 +65,37 @@ def test_the_picture_of_one_run_goes_where_out_says(finished, tmp_path, monkeypa
     plot.main()
     assert capsys.readouterr().out == f"{tmp_path / 'mine.png'}\n"
     assert (tmp_path / "mine.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_adapter_is_named(flags, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert "LoRA adapter" in fails(*flags(model=tmp_path)) and "LoRA adapter" in fails(*flags(reward_model=tmp_path))
+
+
+def test_a_reward_model_whose_config_omits_its_labels(flags, tmp_path):
+    save_classifier(tmp_path, labels=["reward"])
+    config = {key: x for key, x in read_json(tmp_path / "config.json").items() if "label" not in key}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "num_labels" in fails(*flags(reward_model=tmp_path))
+
+
+def test_an_error_of_nccl_shows_its_cause():
+    with pytest.raises(SystemExit, match="NCCL error: Duplicate GPU detected"), run.command_line():
+        raise torch.distributed.DistBackendError("NCCL error:\nDuplicate GPU detected")
+
+
+@pytest.mark.parametrize(
+    "flag, line", [("--data", "error: too few"), ("--min-chars", "error: too few: lower --min-chars")]
+)
+def test_a_script_advises_only_flags_that_it_has(flag, line):
+    parser = run.Parser()
+    parser.add_argument(flag)
+    with pytest.raises(SystemExit) as stop, run.command_line(parser):
+        raise run.Refusal("too few: lower --min-chars")
+    assert stop.value.code == line
+
+
+def test_training_in_a_thread(parts, finished, tmp_path, no_pictures):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(train.train, train.Settings(**parts, out=tmp_path)).result()
+    assert metrics_of(tmp_path) == metrics_of(finished)

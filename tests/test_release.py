@@ -13,7 +13,7 @@ import shutil
 
 import pytest
 import torch
-from conftest import ROOT, fails, metrics_of, read_json
+from conftest import ROOT, fails, metrics_of, read_json, save_classifier, save_lm
 from safetensors.torch import load_file
 
 import model
@@ -124,3 +124,20 @@ def test_a_setting_that_an_old_config_lacks_takes_the_old_behaviour(release, mon
     monkeypatch.setattr(train.Settings.__dataclass_fields__["lam"], "default", 0.1)
     train.main(["--resume", "stopped"])
     assert_same_run(release / "stopped", release / "finished")
+
+
+@pytest.mark.parametrize("release", ["release_2"], indirect=True)
+@pytest.mark.parametrize("name", ["model", "reward_model"])
+def test_a_model_may_have_moved_if_its_weights_are_the_same(release, no_pictures, name):
+    flag = "--" + name.replace("_", "-")
+    shutil.move(read_json(release / "stopped/config.json")[name], "moved")
+    other = save_lm("other", n_layer=1) if name == "model" else save_classifier("other", logits=[0.0, 1.0])
+    assert "have changed" in fails("--resume", "stopped", flag, other)
+    train.main(["--resume", "stopped", flag, "moved"])
+    assert_same_run(release / "stopped", release / "finished")
+
+
+def test_python_may_no_more_change_a_setting_than_a_flag_may(release):
+    with pytest.raises(ValueError, match="can't resume with --lr 0.05"):
+        train.train(train.Settings(resume="stopped", lr=0.05))
+    assert len(metrics_of(release / "stopped")) == 2

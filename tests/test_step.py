@@ -77,9 +77,10 @@ def test_a_steps_metrics(trainer):
 
 
 def test_held_out_figures(trainer, monkeypatch):
-    t = trainer(tasks="positive", eval_prompts=2)
+    t = trainer(tasks="positive", eval_prompts=2, kl_coef=0.5, kl_weights="1")
     monkeypatch.setattr(t, "rollout", lambda *args, **keywords: paper_batch(episodes=[(0, [5]), (0, [6])]))
     expected = dict(reward=3, reward_se=1, hit_rate=0.5, kl=2.5, distinct_2=4 / 5, perplexity=math.exp(19 / 7))
+    expected["objective"] = 3 - 0.5 * 2.5
     assert t.evaluate("after")["figures"]["positive"] == pytest.approx(expected)
 
 
@@ -244,17 +245,46 @@ def test_a_constant_in_the_reward_changes_no_advantage(parts, tmp_path, changes)
     lm, results = save_lm(tmp_path, eos_token_id=list(range(36))), []
     for shift in (0, 50):
 
-        def spaces(completions, tasks, shift=shift, **_):
-            return [text.count(" ") + shift * len(task) for text, task in zip(completions, tasks, strict=True)]
+        def lengths(completions, tasks, shift=shift, **_):
+            return [len(text) + shift * len(task) for text, task in zip(completions, tasks, strict=True)]
 
-        t = paid(parts, lm, spaces, **changes)
+        t = paid(parts, lm, lengths, **changes)
         results.append(t.estimate(t.step(1)[0])[0])
     assert_close(*results, atol=1e-2, rtol=0)
 
 
 @pytest.mark.parametrize("constant", [4, -4])
 def test_a_constant_reward_leaves_the_length_alone(parts, tmp_path, constant):
+    def nearly_constant(tasks, **_):  # by row, whatever the text
+        return [constant + row % 2 / 10 for row in range(len(tasks))]
+
     lm = save_lm(tmp_path, eos_token_id=list(range(36)))
-    t = paid(parts, lm, lambda tasks, **_: [constant] * len(tasks), steps=40, batch_size=32, minibatch_size=16)
+    t = paid(parts, lm, nearly_constant, steps=40, batch_size=32, minibatch_size=16)
     lengths = [t.step(step)[1]["response_length"] for step in range(1, 41)]
     assert 5.5 < sum(lengths[-5:]) / 5 < 10
+
+
+def test_the_objective_is_reward_less_the_price_of_kl(trainer):
+    t = trainer(kl_coef=0.5, kl_weights="1,2,0", lr=1e-2)
+    t.step(1)
+    metrics, figures = t.step(2)[1], t.evaluate("after")["figures"]
+    for task, price in dict(negative=0.5, neutral=1, positive=0).items():
+        assert metrics[f"objective/{task}"] == pytest.approx(metrics[f"reward/{task}"] - price * metrics[f"kl/{task}"])
+        assert figures[task]["objective"] == pytest.approx(figures[task]["reward"] - price * figures[task]["kl"])
+        assert figures[task]["kl"] > 0.01
+
+
+def test_the_classifier_reads_chunks_of_like_length_and_scores_each_text_as_alone(trainer):
+    classifier, shapes = trainer().scorer, []
+    texts = [" ".join(["good", "bad", "film"][i % 3 :] * (1 + i % 2 * 9)) for i in range(128)]
+    alone = torch.cat([classifier.logits([text]) for text in texts])
+    classifier.model.register_forward_pre_hook(lambda _, x, y: shapes.append(y["input_ids"].shape), with_kwargs=True)
+    assert_close(classifier.logits(texts), alone, atol=1e-4, rtol=0)
+    assert shapes == [(64, 5), (64, 32)]
+
+
+def test_a_function_gets_no_more_texts_at_once_than_a_batch_has(parts):
+    sizes = []
+    t = paid(parts, parts["model"], lambda tasks, **_: sizes.append(len(tasks)) or [0] * len(tasks), score_every=10)
+    t.step(1)
+    assert sizes == [12, 12, 12]

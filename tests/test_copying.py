@@ -1,0 +1,113 @@
+"""The stage files in someone else's loop."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from conftest import metrics_of, save_lm
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import model
+import ppo
+import reward
+import train
+
+PROMPTS = [[5, 6, 7, 8, 9], [10, 11], [12]] * 4
+
+
+@pytest.fixture
+def policy(tmp_path):
+    """From a checkpoint in bf16, loaded by plain transformers, with dropout on."""
+    lm = transformers.AutoModelForCausalLM.from_pretrained(save_lm(tmp_path, dtype=torch.bfloat16))
+    return model.Policy(lm.train())
+
+
+def step(policy, reference, batch, task_rewards, forward=None):
+    optimizer = torch.optim.Adam(policy.parameter_groups(lr=1e-3, head_lr=3e-3))
+    ref_logprobs, _ = reference.evaluate(batch)
+    rewards = reward.kl_penalized_rewards(task_rewards, batch.logprobs, ref_logprobs, batch.mask, kl_coef=0.2)
+    advantages, returns = ppo.gae(rewards, batch.values, batch.mask, gamma=1, lam=0.95)
+    columns = batch.logprobs, batch.values, ppo.whiten(advantages, batch.mask), returns, batch.mask
+    return ppo.update(forward or partial(policy.evaluate, batch), optimizer, *columns, minibatch_size=6)
+
+
+def test_prompts_of_any_lengths_are_scored_as_they_are_alone(policy):
+    batch = policy.train().generate(PROMPTS, tokens=8, stop_at=list(range(60)))
+    assert not batch.mask.all() and not any(module.training for module in policy.modules())
+    assert_close(policy.evaluate(batch), (batch.logprobs, batch.values), atol=1e-4, rtol=0)
+    assert_close(policy.evaluate(batch, torch.tensor([2, 0]))[0], batch.logprobs[[2, 0]], atol=1e-4, rtol=0)
+    for prompt, response, real, logprobs in zip(PROMPTS, batch.responses, batch.mask, batch.logprobs, strict=True):
+        logits = policy.lm(torch.tensor([prompt + response.tolist()])).logits[0, len(prompt) - 1 : -1]
+        assert_close(logprobs, logits.log_softmax(1).gather(1, response[:, None])[:, 0] * real, atol=1e-4, rtol=0)
+        assert real.all() or response[-1] < 60
+
+
+@pytest.mark.parametrize(
+    "prompts", [torch.tensor([[0, 5], [5, 6]]), {"input_ids": [[5]]}, [5, 6], [[5], []], [], ["a"]]
+)
+def test_anything_but_lists_of_ids_is_refused(policy, prompts):
+    with pytest.raises(ValueError, match="unpadded lists"):
+        policy.generate(prompts)
+
+
+def test_the_policy_learns_while_its_copy_and_its_calibration_stay(policy):
+    reference, batch = policy.frozen_copy(), policy.generate(PROMPTS)
+    step(policy, reference, batch, torch.arange(12.0))
+    assert_close(reference.evaluate(batch)[0], batch.logprobs, atol=1e-4, rtol=0)
+    logprobs, values = policy.evaluate(batch)
+    assert (logprobs - batch.logprobs)[-1].sum() > 0.1 and values.any()
+    mean = policy.mean.clone()
+    policy.generate(PROMPTS)
+    assert mean.any() and torch.equal(policy.mean, mean)
+
+
+@pytest.mark.parametrize("extra", [(), (None,), (0.0,), ({},), ({"mine": 0},)])
+def test_forward_needs_no_extra_loss(policy, extra):
+    batch = policy.generate(PROMPTS)
+    metrics = step(policy, policy.frozen_copy(), batch, torch.arange(12.0), lambda x: policy.evaluate(batch, x) + extra)
+    assert metrics["updates"] == 2 and not metrics.get("extra_loss")
+
+
+def test_a_reward_that_is_never_met_leaves_the_policy_where_it_is(policy):
+    reference, batch = policy.frozen_copy(), policy.generate(PROMPTS)
+    batch.logprobs += 1e-5 * torch.randn_like(batch.logprobs)  # a real model's rounding
+    step(policy, reference, batch, torch.zeros(12))
+    assert_close(policy.lm.state_dict(), reference.lm.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, dict(precision="bf16"), dict(preset="plain"), dict(algo="grpo", group_size=2), dict(score_every=2)],
+    ids=str,
+)
+@pytest.mark.parametrize("constant", [0, 1])
+def test_so_does_a_run_and_one_line_says_why(parts, tmp_path, capsys, no_pictures, changes, constant):
+    options = dict(reward_model=None, reward=lambda tasks, **_: [constant] * len(tasks), steps=5, out=tmp_path)
+    train.train(train.Settings(**parts | options | changes))
+    trained, original = (model.load_lm(str(x))[0].state_dict() for x in (tmp_path / "model", parts["model"]))
+    assert_close(trained, original, atol=0, rtol=0)
+    assert len(metrics_of(tmp_path)) == 5 and capsys.readouterr().out.count("gives no signal") == 1
+
+
+def test_a_policy_that_has_drifted_still_pays_for_it_when_all_earn_the_same(trainer):
+    t = trainer()
+    batch, _ = t.step(1)
+    batch.scores, batch.ref_logprobs = torch.ones_like(batch.scores), batch.logprobs - 1
+    assert_close(t.rewards(batch, 0.5).sum(), -0.5 * t.by_task(t.s.kl_weights, batch).sum() * 6)
+
+
+def test_centring_needs_memory_linear_in_the_batch():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    scores, tasks = torch.arange(600.0), torch.arange(600) % 3
+    with Largest() as largest:
+        centred = reward.centre(scores[:, None], scores, tasks, torch.ones(600, 1))
+    assert largest.size <= 3 * 600 and centred[:3, 0].tolist() == [-298.5] * 3
