@@ -1,71 +1,126 @@
-"""Plain PPO on one page: teach GPT-2 to write positively. No controls, no recall loss, no early credit.
+"""All of PPO for a language model, on one page: teach GPT-2 to write positively.
 
-python examples/minimal.py    takes about three minutes on two CPU cores
+It maximizes  mean reward - KL_COEF * KL(policy, reference),  and a sentiment classifier gives the reward.
+Run it, or paste it into a notebook: it needs torch, transformers 5.27 or later, and a few minutes on a CPU.
 """
 
-import random
-import sys
-from functools import partial
-from pathlib import Path
+import copy
 
 import torch
-from torch import Tensor
-
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))  # where the stage files are
-import data
-import model
-import ppo
-import reward
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 MODEL = "openai-community/gpt2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-STEPS, BATCH_SIZE, TOKENS = 18, 32, 16
-LR, KL_COEF = 1e-4, 0.1
+STEPS = 12
+BATCH_SIZE = 32  # episodes a step. An episode is a prompt with its response
+MINIBATCH_SIZE = 16  # episodes a gradient step
+TOKENS = 16  # in a response
+KL_COEF = 0.1  # the price of straying from the reference
+LAM = 0.95  # how far back a surprise is credited
+CLIP = 0.2  # how far one batch may move a token's probability
 
-random.seed(0)
 torch.manual_seed(0)
-device = "cuda" if torch.cuda.is_available() else "cpu"
-lm, tokenizer = model.load_lm(MODEL)
-policy = model.Policy(lm, tasks=1).to(device)
-reference = model.Policy(model.load_lm(MODEL)[0], tasks=1).freeze().to(device)
-classifier = reward.Classifier(CLASSIFIER, device=device)
-optimizer = torch.optim.Adam(lm.parameters(), lr=LR)
-optimizer.add_param_group({"params": policy.get_submodule("value_head").parameters(), "lr": 3e-3})
-openings = list(data.make_prompts(data.read_texts(str(ROOT / "prompts.txt")), tokenizer, tokens=5))
-training, held_out = data.split_prompts(openings, tokenizer, held_out=200)
+device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+tokenizer = AutoTokenizer.from_pretrained(MODEL)
+policy = AutoModelForCausalLM.from_pretrained(MODEL).to(device).eval()  # no dropout, even while it learns
+reference = copy.deepcopy(policy)  # never trained
+value_head = nn.Linear(policy.config.hidden_size, 1, device=device)
+optimizer = torch.optim.Adam([{"params": policy.parameters()}, {"params": value_head.parameters(), "lr": 1e-3}], 1e-4)
+classifier = AutoModelForSequenceClassification.from_pretrained(CLASSIFIER).to(device)
+classifier_tokenizer = AutoTokenizer.from_pretrained(CLASSIFIER)
+
+# Every prompt has three tokens, so nothing needs padding. Training never sees the last four subjects.
+subjects = "film movie plot cast script ending music director dialogue hero book show story acting sequel actor".split()
+verbs = "was is felt seemed looks has had became".split()
+openings = [
+    f"{word} {subject} {verb}" for subject in subjects for verb in verbs for word in "The This That Her".split()
+]
+training, held_out = tokenizer(openings, return_tensors="pt").input_ids.to(device).split(384)
 
 
-def rollout(prompts: list[data.Tokens]) -> tuple[Tensor, ...]:
-    """The policy continues each prompt, and the classifier scores the whole text."""
-    queries = data.make_queries([(0, prompt) for prompt in prompts], controls=[[]]).to(device)
-    noise = torch.rand(len(prompts), TOKENS).to(device)
-    responses, logprobs, values = policy.sample(queries, torch.zeros_like(queries[:, 0]), noise)
-    starts, endings = data.decode(prompts, responses.tolist(), tokenizer)
-    scores, hits = classifier(starts, endings, ["positive"] * len(prompts))
-    print(f"reward {scores.mean():+.2f}  {starts[0] + endings[0]!a}")
-    return queries, responses, logprobs, values, scores, hits
+def sample(prompts: Tensor) -> Tensor:
+    """Add a response to each prompt, a token at a time, from the policy's full distribution: no top-k, no top-p."""
+    tokens, new_tokens, cache = prompts, prompts, None
+    for _ in range(TOKENS):
+        output = policy(new_tokens, cache=cache)
+        new_tokens = torch.multinomial(output.logits[:, -1].softmax(1), 1)
+        tokens = torch.cat([tokens, new_tokens], dim=1)
+        cache = output.cache
+    return tokens  # (batch, prompt + response)
 
 
-def forward(queries: Tensor, responses: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The current policy's log-probabilities and values for some rows of a batch, and no extra loss."""
-    logprobs, states = policy(queries[rows], responses[rows])
-    return logprobs, policy.values(states, torch.zeros_like(rows)), logprobs.new_zeros(())
+def score(tokens: Tensor) -> Tensor:
+    """The task reward: the classifier's logit for "positive", (batch,)."""
+    texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    inputs = classifier_tokenizer(texts, padding=True, return_tensors="pt").to(device)
+    return classifier(**inputs).logits[:, 1]
 
 
-hits_before = rollout(held_out)[-1]
-queries = rollout(training[:BATCH_SIZE])[0]
-policy.calibrate(queries, torch.rand(len(queries), TOKENS).to(device))  # scales the value head's input
+def evaluate(lm: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each response token's log-probability, and the reward expected before it was chosen: (batch, response)."""
+    output = lm(tokens[:, :-1], output_hidden_states=True)  # position t predicts token t + 1
+    distributions = output.logits[:, -TOKENS:].log_softmax(2)  # (batch, response, vocabulary)
+    logprobs = distributions.gather(2, tokens[:, -TOKENS:, None]).squeeze(2)
+    states = output.hidden_states[-1][:, -TOKENS:].detach()  # so that the value loss can't disturb the policy
+    values = value_head(states.tanh()).squeeze(2)  # tanh tames a few huge dimensions of GPT-2
+    return logprobs, values
 
-for _ in range(STEPS):
-    queries, responses, logprobs, values, scores, _hits = rollout(random.choices(training, k=BATCH_SIZE))
-    mask = torch.ones_like(responses)  # every token is real: no response ends early
-    ref_logprobs, _states = reference(queries, responses)
-    rewards = reward.kl_penalized_rewards(scores, logprobs, ref_logprobs, mask, kl_coef=KL_COEF)
-    advantages, returns = ppo.gae(rewards, values, mask, gamma=1.0, lam=0.95)
-    advantages = ppo.whiten(advantages, mask)
-    on_batch = partial(forward, queries, responses)
-    ppo.update(on_batch, optimizer, logprobs, values, advantages, returns, mask, minibatch_size=16)
 
-hits_after = rollout(held_out)[-1]
-print(f"positive: {hits_before.mean():.0%} -> {hits_after.mean():.0%}")
+def kl_penalized_rewards(task_rewards: Tensor, logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """Every token pays for being likelier than under the reference, and the last one earns the task reward."""
+    rewards = -KL_COEF * (logprobs - ref_logprobs)
+    rewards[:, -1] += task_rewards
+    return rewards
+
+
+def gae(rewards: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The advantages: how much better each token turned out than expected. And the value head's targets."""
+    advantages = torch.zeros_like(rewards)
+    next_value = next_advantage = torch.zeros_like(rewards[:, 0])  # nothing follows the last token
+    for t in reversed(range(TOKENS)):
+        delta = rewards[:, t] + next_value - values[:, t]  # the surprise at this token
+        advantages[:, t] = delta + LAM * next_advantage  # plus a fading share of later surprises
+        next_value, next_advantage = values[:, t], advantages[:, t]
+    return advantages, advantages + values
+
+
+def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor) -> Tensor:
+    """Make good tokens likelier and bad ones rarer, with no gain from moving a ratio beyond the clip range."""
+    ratio = (logprobs - old_logprobs).exp()
+    clipped_ratio = ratio.clamp(1 - CLIP, 1 + CLIP)
+    return -torch.min(ratio * advantages, clipped_ratio * advantages).mean()
+
+
+@torch.no_grad()
+def positive_share() -> float:
+    return (score(sample(held_out)) > 1).float().mean().item()
+
+
+before = positive_share()
+for step in range(1, STEPS + 1):
+    with torch.no_grad():
+        # The policy writes, and is judged.
+        tokens = sample(training[torch.randint(len(training), (BATCH_SIZE,))])
+        task_rewards = score(tokens)
+        old_logprobs, old_values = evaluate(policy, tokens)
+        ref_logprobs, _ = evaluate(reference, tokens)
+        # Which tokens did better than expected?
+        rewards = kl_penalized_rewards(task_rewards, old_logprobs, ref_logprobs)
+        advantages, returns = gae(rewards, old_values)
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)  # whitening
+
+    # Make those likelier, but not by much.
+    for rows in torch.randperm(BATCH_SIZE).split(MINIBATCH_SIZE):
+        logprobs, values = evaluate(policy, tokens[rows])
+        value_loss = (values - returns[rows]).square().mean() / 2
+        loss = policy_loss(logprobs, old_logprobs[rows], advantages[rows]) + 0.1 * value_loss
+        optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+        optimizer.step()
+
+    kl = (old_logprobs - ref_logprobs).sum(1).mean()
+    print(f"step {step:2}  reward {task_rewards.mean():+.2f}  KL {kl:4.1f}  {tokenizer.decode(tokens[0])!a}")
+
+print(f"positive: {before:.0%} -> {positive_share():.0%}")

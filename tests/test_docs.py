@@ -9,7 +9,7 @@ import shlex
 import pytest
 import torch
 import transformers
-from conftest import ROOT, python, save_classifier
+from conftest import ROOT, read_json, save_classifier, save_word_lm
 
 import run
 import train
@@ -56,14 +56,25 @@ def test_every_function_flag_test_and_link_exists(page):
             train.parse(shlex.split(command))
 
 
-def test_the_walkthrough_follows_an_episode(parts):
-    pieces = ["--model", parts["model"], "--reward-model", parts["reward_model"], "--data", parts["data"]]
-    result = python(ROOT / "docs/walkthrough.py", *pieces)
-    assert result.returncode == 0, result.stderr
-    rows = [[float(x) for x in line.split()[-10:]] for line in result.stdout.split("\n\n")[1].split("\n")[1:]]
-    assert len(rows) == 12
-    for logprob, reference, penalty, _, value, advantage, returns, *_ in rows:
-        assert (penalty, returns) == pytest.approx((0.1 * (reference - logprob), advantage + value), abs=0.02)
+def test_the_walkthrough_follows_an_episode(script, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save_word_lm(run.DEFAULTS["model"][1], ["good", "bad"])
+    save_classifier(run.DEFAULTS["reward_model"][1])
+    script("docs/walkthrough.py")
+    table = capsys.readouterr().out.split("\n\n")[1]
+    rows = [[float(x) for x in line.split()[-8:]] for line in table.split("\n")[1:]]
+    assert len(rows) == 16
+    for logprob, reference, reward, value, advantage, returns, *_ in rows[:-1]:
+        assert (reward, returns) == pytest.approx((0.1 * (reference - logprob), advantage + value), abs=0.02)
+
+
+def test_the_ablation_gives_cheaper_steps_more_of_them(script, flags, tmp_path, no_pictures, capsys):
+    script("docs/ablation.py", *flags(lr=1e-2), "--seeds", 1, "--cost", 1.5)
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[1:]]
+    assert [row[1] for row in rows] == ["2", "2", "3", "3"] and len({tuple(row[2:]) for row in rows}) == 4
+    train.main(flags(lr=1e-2, out=tmp_path))
+    objectives = [task["objective"] for task in read_json(tmp_path / "eval.json")["after"].values()]
+    assert rows[0][2].startswith(f"{sum(objectives) / 3:.2f}")
 
 
 def test_the_example_from_python(parts, monkeypatch):

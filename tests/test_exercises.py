@@ -7,7 +7,7 @@ import types
 
 import pytest
 import torch
-from conftest import ROOT, save_lm
+from conftest import ROOT, run_page, save_chat_lm, save_lm
 from torch import tensor
 from torch.testing import assert_close
 
@@ -16,31 +16,57 @@ import train
 PAGE = (ROOT / "docs/exercises.md").read_text("utf-8")
 
 
+def solution(title):
+    """The file that an exercise edits, and its text afterward."""
+    path, diff = re.search(rf"## {title}\n.*?```diff\n--- (\S+)\n(.*?)```", PAGE, re.S).groups()
+    old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
+    source = (ROOT / path).read_text("utf-8")
+    assert source.count(old) == 1
+    return path, source.replace(old, new)
+
+
 @pytest.fixture
 def solved(monkeypatch, flags):
     """solved(title) gives the edited module, and a trainer that uses it."""
 
     def apply(title, **changes):
-        name, diff = re.search(rf"## {title}\n.*?```diff\n--- (\w+)\.py\n(.*?)```", PAGE, re.S).groups()
-        old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
-        source = (ROOT / f"{name}.py").read_text("utf-8")
-        assert source.count(old) == 1
+        path, source = solution(title)
         module = types.ModuleType("edited")
         monkeypatch.setitem(sys.modules, "edited", module)
-        exec(source.replace(old, new), vars(module))
-        if name != "train":
-            monkeypatch.setattr(train, name, module)
-        return module, (module if name == "train" else train).load(train.parse(flags(**changes)))[0]
+        exec(source, vars(module))
+        if path != "train.py":
+            monkeypatch.setattr(train, path.removesuffix(".py"), module)
+        return module, (module if path == "train.py" else train).load(train.parse(flags(**changes)))[0]
 
     return apply
 
 
-def test_a_length_penalty(solved, tmp_path):
-    _, t = solved("A length penalty", model=save_lm(tmp_path, eos_token_id=list(range(80))), stop_at_eos=True)
-    batch, _ = t.step(1)
-    charged = train.Trainer.rewards(t, batch, 0.1) - t.rewards(batch, 0.1)
-    assert not batch.mask.all()
-    assert_close(charged, 0.05 * batch.mask)
+def test_a_length_penalty(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lm = save_chat_lm("lm")
+    sizes = dict(MODEL=lm, STEPS=1, BATCH_SIZE=64, TOKENS=4, TOPICS=["kite"] * 17)
+    plain, edited = run_page("examples/chat.py", **sizes), run_page(*solution("A length penalty"), **sizes)
+    assert not plain["batch"].mask.all()
+    assert_close(plain["rewards"] - edited["rewards"], 0.02 * plain["batch"].mask)
+
+
+def verdicts(title, capsys, mistake=("", "")):
+    path, source = solution(title)
+    with pytest.raises(SystemExit) as stop:
+        run_page(path, source.replace(*mistake))
+    assert stop.value.code  # the other exercise is still open
+    return capsys.readouterr().out
+
+
+def test_write_gae(capsys):
+    assert verdicts("Write gae", capsys) == "gae: right\npolicy_loss: not written yet\n"
+    assert "lam 0.0 give" in verdicts("Write gae", capsys, ("+= lam *", "+="))
+
+
+def test_write_policy_loss(capsys):
+    assert verdicts("Write policy loss", capsys) == "gae: not written yet\npolicy_loss: right\n"
+    assert "a ratio of 1.5" in verdicts("Write policy loss", capsys, ("torch.min", "torch.max"))
+    assert "not its gradient" in verdicts("Write policy loss", capsys, (").exp()", ").exp().detach()"))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -1,0 +1,65 @@
+"""Do the recall loss and early credit earn their place? One table, at equal training time.
+
+python docs/ablation.py [--seeds N] [--cost X] [FLAGS]    also takes the flags of train.py; four runs for each seed
+"""
+
+import statistics
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import run
+import train
+
+NO_RECALL, NO_CREDIT = ["--recall-weight", "0"], ["--score-every", "0"]
+VARIANTS = {
+    "the defaults": [],
+    "no recall loss": NO_RECALL,
+    "no early credit": NO_CREDIT,
+    "neither": NO_RECALL + NO_CREDIT,
+}
+
+
+def seconds_a_step(flags: list[str]) -> float:
+    trainer, _ = train.load(train.parse(flags))
+    trainer.step(1)  # to warm up
+    start = time.perf_counter()
+    for step in (2, 3, 4):
+        trainer.step(step)
+    return (time.perf_counter() - start) / 3
+
+
+def held_out_figures(flags: list[str]) -> list[float]:
+    """The objective, averaged over the tasks, and then each task's hit rate."""
+    trainer, _ = train.load(train.parse(flags))
+    for step in range(1, trainer.s.steps + 1):
+        trainer.step(step)
+    tasks = trainer.evaluate("after")["figures"].values()
+    return [statistics.mean(task["objective"] for task in tasks), *(task["hit_rate"] for task in tasks)]
+
+
+def main() -> None:
+    parser = run.Parser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--seeds", type=int, default=3, help="default: %(default)s")
+    parser.add_argument(
+        "--cost", type=float, help="a step's time with early credit over without; default: as timed here"
+    )
+    args, flags = parser.parse_known_args()
+    run.check_setting("seeds", args.seeds, {"least": 1})
+    run.check_setting("cost", args.cost, {"above": 0})
+    s = train.parse(flags)
+    cost = args.cost or seconds_a_step(flags) / seconds_a_step(flags + NO_CREDIT)  # the recall loss costs no time
+    print("| | steps | objective |", " | ".join(f"hits, {task}" for task in s.tasks), "|")
+    for name, changes in VARIANTS.items():
+        steps = round(s.steps * cost) if "--score-every" in changes else s.steps
+        seeds = range(s.seed, s.seed + args.seeds)
+        runs = [held_out_figures([*flags, *changes, f"--steps={steps}", f"--seed={seed}"]) for seed in seeds]
+        objective, *hits = map(statistics.mean, zip(*runs, strict=True))
+        each = ", ".join(f"{figures[0]:.2f}" for figures in runs)
+        print(f"| {name} | {steps} | {objective:.2f} ({each}) |", " | ".join(f"{x:.0%}" for x in hits), "|")
+
+
+if __name__ == "__main__":
+    with run.command_line():
+        main()
