@@ -1,0 +1,131 @@
+"""The figures of preferences.md: reward against KL for PPO, DPO and best-of-n, and a learned reward being gamed.
+
+python docs/frontier.py --pairs pairs.jsonl --learned runs/reward    draws frontier.png; it trains 13 models
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
+import best_of_n
+import dpo
+from pairs import read_pairs, split
+
+import data
+import model
+import plot
+import reward
+import run
+import train
+
+KL_COEFS = (1.0, 0.5, 0.25, 0.1)
+BETAS = (1.0, 0.5, 0.2, 0.05)
+SAMPLES = 16  # for each held-out prompt: all for best-of-n, and a quarter for a trained policy
+
+
+class Judge:
+    """Measures any policy on the same held-out prompts, with both the classifier and the learned reward."""
+
+    def __init__(self, trainer: train.Trainer, learned: str) -> None:
+        self.trainer = trainer
+        self.scorers = {"classifier": trainer.scorer, "learned": reward.Classifier(learned, device=trainer.device)}
+
+    def sample(self, policy: model.Policy, samples: int) -> tuple[dict[str, Tensor], list[str]]:
+        """Figures of each response, (prompts, samples), and the last sample's texts."""
+        t, rounds = self.trainer, []
+        for _ in range(samples):
+            batch = policy.generate([t.controls[0] + prompt for prompt in t.held_out], tokens=t.s.response_tokens)
+            ref_logprobs, _ = t.reference.evaluate(batch)
+            texts = data.decode(t.held_out, batch.responses.tolist(), t.tokenizer)
+            figures = {name: scorer(*texts, ["positive"] * len(t.held_out))[0] for name, scorer in self.scorers.items()}
+            rounds.append(figures | {"kl": (batch.logprobs - ref_logprobs).sum(1), "loss": -ref_logprobs.mean(1)})
+        columns = {name: torch.stack([figures[name] for figures in rounds], dim=1).cpu() for name in rounds[0]}
+        return columns, [f"{prompt}|{response}" for prompt, response in zip(*texts, strict=True)]
+
+    def point(self, label: str, policy: model.Policy) -> tuple[float, float]:
+        """KL and the classifier's reward. Prints them, with the sample whose learned reward is the median."""
+        x, texts = self.sample(policy, SAMPLES // 4)
+        typical = texts[x["learned"][:, -1].argsort()[len(texts) // 2]]
+        rewards = f"classifier {x['classifier'].mean():+.2f}, learned {x['learned'].mean():+.2f}"
+        print(f"{label}: KL {x['kl'].mean():.1f}, {rewards}, perplexity {x['loss'].mean().exp():.0f}, {typical!a}")
+        return x["kl"].mean().item(), x["classifier"].mean().item()
+
+
+@matplotlib.rc_context(plot.STYLE)
+def draw(curves: dict[str, dict[Any, tuple[float, float]]], out: Path) -> None:
+    figure = Figure(figsize=(7.5, 4.6))
+    panel = figure.subplots()
+    for label, points in curves.items():
+        (line,) = panel.plot(*zip(*points.values(), strict=True), "o--" if "classifier" in label else "o-", label=label)
+        for strength, point in points.items():
+            style: Any = dict(xytext=(4, -11), textcoords="offset points", size=8, color=line.get_color())
+            panel.annotate(f"{strength:g}", point, **style)
+    panel.set(xlabel="KL from the original model", ylabel="the classifier's reward, held out")
+    panel.legend(loc="lower right")
+    figure.savefig(out)
+
+
+parser = run.Parser(description=__doc__)
+parser.add_argument("--pairs", type=Path, required=True, help="from examples/pairs.py")
+parser.add_argument("--learned", required=True, help="the reward model that examples/reward_model.py fitted to them")
+parser.add_argument("--out", type=Path, default="frontier.png", help="default: %(default)s")
+for name in ("--model", "--reward-model", "--data"):
+    parser.add_argument(name, help="as in train.py")
+parser.add_argument("--steps", type=int, default=56, help="of PPO. The default samples as much as DPO reads")
+parser.add_argument("--lr", type=float, default=5e-5, help="of PPO; default: %(default)s")
+parser.add_argument("--dpo-lr", type=float, default=5e-5, help="default: %(default)s")
+parser.add_argument("--seed", type=int, default=0)
+
+
+def main() -> None:
+    args = parser.parse_args()
+    if args.out.suffix != ".png" or not args.out.parent.is_dir():
+        raise run.Refusal(f"--out {args.out} must be a .png in a folder that exists")
+    shared: Any = {name: getattr(args, name) for name in ("model", "reward_model", "data", "steps", "lr", "seed")}
+    start, _ = train.load(train.Settings(preset="plain", **shared))
+    shared |= dict(preset="plain", model=start.s.model, reward_model=start.s.reward_model, data=start.s.data)
+    judge = run.Sources({}).load("learned", args.learned, lambda name: Judge(start, name))
+    pairs, _ = split(read_pairs(args.pairs, length=lambda p, r: len(start.tokenizer.encode(p + r)), limit=256))
+    curves: dict[str, dict[Any, tuple[float, float]]] = {}
+
+    untrained, _ = judge.sample(start.reference, SAMPLES)
+    for name, words in {"classifier": "the classifier", "learned": "the learned reward"}.items():
+        best = {n: best_of_n.hit_rate(untrained[name], untrained["classifier"], n) for n in (1, 2, 4, 8, 16)}
+        curves[f"best of n by {words}"] = {n: (best_of_n.kl_bound(n), mean) for n, mean in best.items()}
+        print(f"best of n by {words}:", *(f"{n}: {mean:+.2f}" for n, mean in best.items()))
+
+    for words, scorer in {"the classifier": start.s.reward_model, "the learned reward": args.learned}.items():
+        curve = curves[f"PPO on {words}"] = {}
+        for kl_coef in KL_COEFS:
+            settings = train.Settings(**shared | dict(reward_model=scorer, kl_coef=kl_coef, decay_share=0.5))
+            trainer, _ = train.load(settings)
+            for step in range(1, args.steps + 1):
+                trainer.step(step)
+            curve[kl_coef] = judge.point(f"PPO on {words}, {kl_coef}", trainer.policy)
+
+    curve = curves["DPO"] = {}
+    for beta in BETAS:
+        policy = model.Policy(model.load_lm(shared["model"])[0], critic=False).to(start.device)
+        shuffled = [pairs[i] for i in torch.randperm(len(pairs))]
+        dpo.fit(policy, start.tokenizer, shuffled, beta=beta, lr=args.dpo_lr, size=16)
+        curve[beta] = judge.point(f"DPO, {beta}", policy)
+    draw(curves, args.out)
+
+    trainer, _ = train.load(train.Settings(**shared | dict(reward_model=args.learned, kl_coef=0, lr=1e-4)))
+    judge.point("no KL penalty, step 0", start.reference)
+    for step in range(1, 3 * args.steps + 1):
+        trainer.step(step)
+        if step in (5, 10, 20, 40, 80, 3 * args.steps):
+            judge.point(f"no KL penalty, step {step}", trainer.policy)
+
+
+if __name__ == "__main__":
+    with run.command_line(parser):
+        main()
