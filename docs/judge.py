@@ -36,10 +36,11 @@ def main() -> None:
     if missing := [run for run in args.runs if not (run / "samples.jsonl").is_file()]:
         parser.exit(1, f"error: {missing[0]} is not a finished run: it has no samples.jsonl\n")
     transformers.logging.disable_progress_bar()
-    dtype = torch.bfloat16 if choose_hardware("cpu", None)[1] == "bf16" else torch.float32
+    device, precision = choose_hardware(None, None)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.judge)
-        judge = transformers.AutoModelForSequenceClassification.from_pretrained(args.judge, dtype=dtype)
+        judge = transformers.AutoModelForSequenceClassification.from_pretrained(args.judge, dtype=dtype).to(device)
         labels = {label.lower(): i for i, label in judge.config.id2label.items()}
         columns = [labels[name] for name in (["entailment"] if "entailment" in labels else HYPOTHESES)]
     except (OSError, ValueError, KeyError) as error:
@@ -48,9 +49,9 @@ def main() -> None:
     @torch.no_grad()
     def verdicts(texts: list[str]) -> list[str]:
         seconds = [[h] * len(texts) for h in HYPOTHESES.values()] if "entailment" in labels else [None]
-        inputs = [tokenizer(texts, second, padding=True, return_tensors="pt") for second in seconds]
+        inputs = [tokenizer(texts, second, padding=True, return_tensors="pt").to(device) for second in seconds]
         support = torch.cat([judge(**x).logits[:, columns] for x in inputs], dim=1)  # (texts, hypotheses)
-        return [list(HYPOTHESES)[i] for i in support.argmax(1)]
+        return [list(HYPOTHESES)[i] for i in support.argmax(1).tolist()]
 
     for run in args.runs:
         samples = [json.loads(line) for line in (run / "samples.jsonl").read_bytes().splitlines()]

@@ -4,6 +4,7 @@ python examples/finetune.py --out runs/imdb    writes runs/imdb/lm and runs/imdb
 """
 
 import argparse
+import collections
 import math
 import random
 import shlex
@@ -26,6 +27,8 @@ from run.labels import Example, read_labelled
 
 BATCH_SIZE, WARMUP_STEPS, HELD_OUT = 16, 8, 500
 OPENING_TOKENS = 40  # PPO only ever asks for the beginning of a text
+SMALLEST_CLASS = 5  # distinct texts. A rarer label is most likely a slip
+LONGEST = 10_000  # characters of a text that are kept: more than either model reads
 SHORT = 700  # characters. A short text is cheap, and holds its verdict in few words
 # What lvwerra/distilbert-imdb says, according to TRL's gpt2-sentiment-control notebook. The rewards assume this scale.
 ANCHORS = {"this movie was really bad!!": -2.7266, "this movie was really good!!": 2.5570}
@@ -45,10 +48,13 @@ def fit(network: nn.Module, loss_of: Callable[[Any], Tensor], batches: list[Any]
 
 def tune_lm(policy: model.Policy, tokenizer: Any, examples: list[Example], steps: int) -> None:
     """Next-token prediction on the openings of the texts. It sees no labels and no controls."""
+    start = data.encode_control(None, tokenizer)
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def loss_of(batch: list[Example]) -> Tensor:
-        openings = list(data.make_prompts([text for text, _ in batch], tokenizer, tokens=OPENING_TOKENS))
-        padded = [ids + [-1] * (OPENING_TOKENS - len(ids)) for ids in openings]
+        openings = data.make_prompts([text for text, _ in batch], tokenizer, tokens=OPENING_TOKENS)
+        # As in use: after the start token, if there is one. The end token is seen only if the text does end.
+        padded = [(start + ids + end + [-1] * OPENING_TOKENS)[:OPENING_TOKENS] for ids in openings]
         tokens = torch.tensor(padded, device=policy.mean.device)
         logprobs, _ = policy(tokens[:, :1], tokens[:, 1:].clamp(min=0))
         return -ppo.masked_mean(logprobs, tokens[:, 1:] >= 0)
@@ -80,16 +86,24 @@ def tune_classifier(classifier: Any, tokenizer: Any, examples: list[Example], st
         return random.sample(batches, len(batches))
 
     short = [example for example in examples if len(example[0]) < SHORT]
-    enough = len(short) >= steps * BATCH_SIZE + HELD_OUT and {y for _, y in short} == {y for _, y in examples}
+    counts, classes = collections.Counter(label for _, label in set(short)), classifier.config.id2label
+    enough = min(counts[label] for label in classes) >= (steps * BATCH_SIZE + HELD_OUT) / len(classes) / 2
     training, held_out = split(short if enough else examples)
     for module in classifier.modules():
         if isinstance(module, nn.Embedding):
             module.requires_grad_(False)
-    batches = by_length(draw(training, steps))
+    even = [
+        x for group in by_class(training) for x in draw(group, steps / len(classes))
+    ]  # or it would favour the common
+    batches = by_length(even)
     fit(classifier.train(), lambda x: nn.functional.cross_entropy(*logits_of(x)), batches, lr=5e-5, name="classifier")
 
     classifier.eval().requires_grad_(False)
-    right = sum((logits.argmax(1) == labels).sum().item() for logits, labels in map(logits_of, by_length(held_out)))
+    right = 0
+    for group in by_class(held_out):
+        hits = sum(int((logits.argmax(1) == labels).sum()) for logits, labels in map(logits_of, by_length(group)))
+        print(f"class {classes[group[0][1]]!r:.40}: right on {hits / len(group):.1%} of {len(group)}")
+        right += hits
     print(f"held-out accuracy: {right / len(held_out):.1%} of {len(held_out)} {'short ' * enough}texts")
 
 
@@ -107,44 +121,71 @@ def rescale(classifier: Any, tokenizer: Any) -> None:
     head.weight.data *= factor
     head.bias.data = factor * head.bias + shift
     print(f"head rescaled: times {factor:.2f}, then {shift:+.2f}")
+    if factor > 4:
+        print("Warning: the classifier hardly tells a good review from a bad one, so its rewards are mostly noise.")
 
 
 def split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
-    """Training and held-out examples, the same for every seed. No text is on both sides."""
-    distinct = list(dict(examples).items())
-    random.Random(0).shuffle(distinct)
-    count = min(HELD_OUT, math.ceil(len(distinct) / 5))
-    return distinct[count:], distinct[:count]
+    """Training and held-out examples of each class, the same for every seed. No text is on both sides."""
+    shuffle, training, held_out = random.Random(0).shuffle, [], []
+    groups = by_class(list(dict(examples).items()))
+    for group in groups:
+        shuffle(group)
+        count = math.ceil(min(HELD_OUT / len(groups), len(group) / 5))
+        training += group[count:]
+        held_out += group[:count]
+    shuffle(held_out)
+    return training, held_out
 
 
-def draw(examples: list[Example], steps: int) -> list[Example]:
+def by_class(examples: list[Example]) -> list[list[Example]]:
+    return [[x for x in examples if x[1] == label] for label in sorted({label for _, label in examples})]
+
+
+def draw(examples: list[Example], steps: float) -> list[Example]:
     """Enough examples for so many steps, repeating none more than it must."""
-    count = steps * BATCH_SIZE
+    count = math.ceil(steps * BATCH_SIZE)
     return random.sample(examples * math.ceil(count / len(examples)), count)
+
+
+def check_classes(examples: list[Example], classes: list[str]) -> None:
+    """Print how many distinct texts each class has, and refuse what can't be learned, or can't be a task."""
+    counts = collections.Counter(dict(examples).values())
+    sizes = {name: counts[number] for number, name in enumerate(classes)}
+    print(f"Distinct texts in each of {len(sizes)} classes: {sizes!r:.300}")
+    for name, size in sizes.items():
+        if size < SMALLEST_CLASS:
+            raise run.Refusal(
+                f"the class {name!r:.40} is too small to learn: {size} texts, and it needs {SMALLEST_CLASS}"
+            )
+        if "," in name or not name.isprintable() or len(name) > 100:
+            raise run.Refusal(f"the class {name!r:.40} can't be a task: give it a short, plain name without a comma")
 
 
 def in_batches(rows: list[Example]) -> list[list[Example]]:
     return [rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)]
 
 
+parser = run.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+default = "default: %(default)s"
+parser.add_argument("--data", default="stanfordnlp/imdb", help=default)
+parser.add_argument("--text-column", default="text", help=default)
+parser.add_argument("--label-column", default="label", help=default)
+parser.add_argument("--out", type=Path, required=True, help="gets the folders lm and classifier")
+parser.add_argument("--model", default="openai-community/gpt2", help=default)
+parser.add_argument("--encoder", default="distilbert/distilbert-base-uncased", help=default)
+parser.add_argument("--lm-steps", type=int, default=80, help=default)
+parser.add_argument("--classifier-steps", type=int, default=120, help=default)
+parser.add_argument("--positive-label", help="which of two labels is positive, if their names don't say")
+parser.add_argument("--no-rescale", action="store_true", help="leave the classifier's head as it was trained")
+parser.add_argument("--seed", type=int, default=0, help=default)
+
+
 def parse() -> argparse.Namespace:
-    parser = run.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    default = "default: %(default)s"
-    parser.add_argument("--data", default="stanfordnlp/imdb", help=f"has the columns text and label; {default}")
-    parser.add_argument("--out", type=Path, required=True, help="gets the folders lm and classifier")
-    parser.add_argument("--model", default="openai-community/gpt2", help=default)
-    parser.add_argument("--encoder", default="distilbert/distilbert-base-uncased", help=default)
-    parser.add_argument("--lm-steps", type=int, default=80, help=default)
-    parser.add_argument("--classifier-steps", type=int, default=120, help=default)
-    parser.add_argument("--positive-label", help="which of two labels is positive, if their names don't say")
-    parser.add_argument("--no-rescale", action="store_true", help="leave the classifier's head as it was trained")
-    parser.add_argument("--seed", type=int, default=0, help=default)
     args = parser.parse_args()
     for name in ("lm_steps", "classifier_steps"):
         run.check_setting(name, getattr(args, name), {"least": 1})
     run.check_setting("seed", args.seed, {"least": 0, "most": 2**63 - 1})
-    if args.out.is_file() or any(args.out.glob("*")):
-        raise run.Refusal(f"--out {args.out} is taken: choose a new or empty folder")
     return args
 
 
@@ -152,7 +193,8 @@ def load_encoder(name: str, classes: list[str]) -> tuple[Any, Any]:
     """A pretrained encoder under a new head."""
     labels: Any = dict(id2label=dict(enumerate(classes)), label2id={label: i for i, label in enumerate(classes)})
     auto = transformers.AutoModelForSequenceClassification
-    classifier = auto.from_pretrained(name, dtype=torch.float32, ignore_mismatched_sizes=True, **labels)
+    # Without use_kernels=False, `train()` on CUDA would fetch kernels from the hub.
+    classifier = auto.from_pretrained(name, dtype="float32", ignore_mismatched_sizes=True, use_kernels=False, **labels)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     if tokenizer.pad_token is None:
         raise run.Refusal(f"--encoder {name} has no pad token: choose an encoder such as BERT")
@@ -165,26 +207,32 @@ def main() -> None:
     torch.manual_seed(args.seed)
     device, precision = run.choose_hardware(None, None)
     load = run.Sources({}).load
-    examples, classes = load("data", args.data, lambda source: read_labelled(source, args.positive_label))
+    columns = dict(text_column=args.text_column, label_column=args.label_column)
+    examples, classes = load("data", args.data, lambda source: read_labelled(source, args.positive_label, **columns))
+    examples = [(text[:LONGEST], label) for text, label in examples]
+    check_classes(examples, classes)
     lm, tokenizer = load("model", args.model, model.load_lm)
     classifier, its_tokenizer = load("encoder", args.encoder, lambda name: load_encoder(name, classes))
-    args.out.mkdir(parents=True, exist_ok=True)
+    bf16 = precision == "bf16"
 
-    policy = model.Policy(lm, tasks=1, bf16=precision == "bf16").to(device)
-    tune_lm(policy, tokenizer, examples, args.lm_steps)
-    policy.export(args.out / "lm", tokenizer, tokens=OPENING_TOKENS, stop_at=model.end_tokens(lm, tokenizer))
+    with run.new_folder(args.out) as folder:
+        policy = model.Policy(lm, bf16=bf16).to(device)
+        tune_lm(policy, tokenizer, examples, args.lm_steps)
+        policy.export(folder / "lm", tokenizer, tokens=OPENING_TOKENS, stop_at=model.end_tokens(lm, tokenizer))
 
-    tune_classifier(classifier.to(device), its_tokenizer, examples, args.classifier_steps, bf16=precision == "bf16")
-    if len(classes) == 2 and not args.no_rescale:
-        rescale(classifier, its_tokenizer)
-    classifier.save_pretrained(args.out / "classifier")
-    its_tokenizer.save_pretrained(args.out / "classifier")
+        tune_classifier(classifier.to(device), its_tokenizer, examples, args.classifier_steps, bf16=bf16)
+        if len(classes) == 2 and not args.no_rescale:
+            rescale(classifier, its_tokenizer)
+        classifier.save_pretrained(folder / "classifier")
+        its_tokenizer.save_pretrained(folder / "classifier")
 
-    flags = ["--model", args.out / "lm", "--reward-model", args.out / "classifier", "--data", args.data]
-    tasks = ["--tasks", ",".join(classes)] if len(classes) > 2 else []
-    print("Next: python train.py", shlex.join(map(str, flags + tasks)))
+    flags = {"--model": args.out / "lm", "--reward-model": args.out / "classifier", "--data": args.data}
+    flags |= {"--text-column": args.text_column} if args.text_column != "text" else {}
+    flags |= {"--tasks": ",".join(classes)} if len(classes) > 2 else {}
+    words = [f"{flag}{'=' if str(x).startswith('-') else ' '}{shlex.quote(str(x))}" for flag, x in flags.items()]
+    print("Next: python train.py", *words)
 
 
 if __name__ == "__main__":
-    with run.command_line():
+    with run.command_line(parser):
         main()

@@ -5,7 +5,9 @@ import runpy
 
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, save_classifier
+
+import train
 
 SCRIPT = str(ROOT / "examples/best_of_n.py")
 example = runpy.run_path(SCRIPT)
@@ -38,3 +40,10 @@ def test_an_unfinished_run_gets_one_line(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["best_of_n.py", str(tmp_path)])
     with pytest.raises(SystemExit, match="not a finished run"):
         runpy.run_path(SCRIPT, run_name="__main__")
+
+
+def test_a_run_whose_classifier_was_since_replaced_is_refused(script, flags, tmp_path, no_pictures):
+    train.main(flags(reward_model=save_classifier(tmp_path / "judge"), steps=0, out=tmp_path / "run"))
+    save_classifier(tmp_path / "judge", logits=[0.0, 1.0])
+    with pytest.raises(SystemExit, match="other weights than .*judge"):
+        script(SCRIPT, tmp_path / "run", "--out", tmp_path / "a.png")

@@ -11,19 +11,6 @@ from conftest import make_tokenizer
 from examples import dialogue
 
 
-@pytest.fixture(scope="module")
-def t5(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("t5")
-    tokenizer = make_tokenizer()
-    tokenizer.pad_token = "<s>"
-    sizes = dict(d_model=32, d_ff=32, d_kv=8, num_layers=1, num_heads=2, vocab_size=len(tokenizer))
-    config = transformers.T5Config(eos_token_id=0, pad_token_id=1, decoder_start_token_id=1, **sizes)
-    torch.manual_seed(0)
-    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
-
-
 def test_returns_run_across_turns_and_never_across_conversations():
     rewards = torch.tensor([[1.0, 2.0, 4.0], [8.0, 0.0, -4.0]])
     # 4, then 2 + 4/2, then 1 + 4/2; and -4, then 0 - 4/2, then 8 - 2/2.
@@ -107,3 +94,30 @@ def test_bad_input_gets_one_line(t5, parts, tmp_path, monkeypatch, flag, value, 
         dialogue.main(["--model", t5, "--reward-model", parts["reward_model"], flag, value.format(**parts)])
     assert cause in stop.value.code and "\n" not in stop.value.code
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_decoder_that_shifts_labels_in_its_own_way_is_scored_as_it_was_sampled(tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.pad_token = "<s>"
+    tokenizer.save_pretrained(tmp_path)
+    sizes = dict(d_model=16, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=16, decoder_ffn_dim=16, init_std=0.5)
+    config = transformers.MBartConfig(vocab_size=len(tokenizer), eos_token_id=0, decoder_start_token_id=5, **sizes)
+    transformers.MBartForConditionalGeneration(config).save_pretrained(tmp_path)
+    lm, tokenizer = dialogue.load(str(tmp_path), "cpu")
+    inputs = tokenizer(["This film"], return_tensors="pt")
+    output = lm.generate(**inputs, max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
+    replies = output.sequences[:, 1:]
+    sampled = torch.stack(output.logits, dim=1).log_softmax(2).gather(2, replies[..., None])[..., 0]
+    torch.testing.assert_close(dialogue.token_logprobs(lm, inputs, replies), sampled, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("error, code", [(KeyboardInterrupt(), 130), (OSError("No space"), "error: No space")])
+def test_ctrl_c_and_a_full_disk_get_one_line(t5, parts, script, tmp_path, monkeypatch, error, code):
+    def fail(*args):
+        raise error
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", fail)
+    with pytest.raises(SystemExit) as stop:
+        script("examples/dialogue.py", "--model", t5, "--reward-model", parts["reward_model"], "--steps=0", "--turns=1")
+    assert stop.value.code == code

@@ -3,13 +3,16 @@
 import json
 import re
 import runpy
+import shlex
 
+import datasets
 import pyarrow.parquet
 import pytest
 import torch
 import transformers
-from conftest import ROOT, TEXTS, read_json, save_classifier
+from conftest import ROOT, TEXTS, read_json, save_classifier, save_lm
 
+import model
 import reward
 import train
 from run.labels import read_labelled
@@ -71,7 +74,20 @@ def test_three_classes_become_tasks(finetune, tmp_path, capsys):
 @pytest.mark.parametrize(
     "header, rows, flags, cause",
     [
-        ("text,stars", ROWS, [], "needs a column 'label'"),
+        ("text,stars", ROWS, [], "no column 'label'.* --label-column"),
+        ("review,label", ROWS, [], "no column 'text'.* --text-column"),
+        ("text,label", [*ROWS[:2], ("A film",), *ROWS], [], "line 4 has too few cells"),
+        ("text,label", [('"Two\nlines"', 1), (), ("A film", ""), *ROWS], [], "line 5: no label"),
+        (
+            "text,label",
+            [*((x, "positive" if y else "negative") for x, y in ROWS), ("A", "postive")],
+            [],
+            "'postive' is too",
+        ),
+        ("text,label", [*((text, 0) for text in TEXTS), ("A film", 1)], [], "'POSITIVE' is too small"),
+        ("text,label", [(text, i / 100) for i, text in enumerate(TEXTS)], [], "too small"),
+        ("text,label", [(text, "\x1b[2J" + text.split()[-1]) for text in TEXTS], [], r"\\x1b.* can't be a task"),
+        ("text,label", [(text, f'"a,{text.split()[-1]}"') for text in TEXTS], [], "without a comma"),
         ("text,label", [(text, 1) for text in TEXTS], [], "a single class, '1'"),
         ("text,label", [*ROWS, ("A film", "")], [], "no label for the text 'A film'"),
         ("text,label", [("A film", "up"), ("A plot", "down")], [], "--positive-label"),
@@ -110,3 +126,78 @@ def test_the_positive_label_is_found_and_labels_stay_with_their_texts(tmp_path, 
 def test_a_text_file_has_no_labels(parts):
     with pytest.raises(ValueError, match="column 'label'"):
         read_labelled(parts["data"])
+
+
+@pytest.mark.parametrize("folder", [False, True])
+@pytest.mark.parametrize("flag", [None, "positive", "0"])
+def test_a_file_that_names_its_classes(tmp_path, monkeypatch, folder, flag):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    features = datasets.Features(
+        text=datasets.Value("string"), label=datasets.ClassLabel(names=["positive", "negative"])
+    )
+    file = tmp_path / "data/train.parquet"
+    datasets.Dataset.from_dict(dict(text=["good", "bad"], label=[0, 1]), features).to_parquet(file)
+    assert read_labelled(str(file.parent if folder else file), flag)[0] == [("good", 1), ("bad", 0)]
+
+
+def test_the_printed_command_runs(finetune, tmp_path, capsys, no_pictures):
+    rows = [(text, ["bad", "dull", "good"].index(text.split()[-1]) - 1) for text in TEXTS] + [(" ",)]
+    finetune(table(tmp_path / "a b.csv", rows, "review,sentiment"), "--text-column=review", "--label-column=sentiment")
+    printed = capsys.readouterr().out
+    assert "{'-1': 12, '0': 12, '1': 12}" in printed
+    train.main([*shlex.split(printed.partition("python train.py")[2]), "--steps=0", f"--out={tmp_path}/run"])
+    assert list(read_json(tmp_path / "run/eval.json")["after"]) == ["-1", "0", "1"]
+
+
+def test_classes_are_drawn_evenly_and_each_has_its_accuracy(finetune, tmp_path, capsys, monkeypatch):
+    drawn, loss = [], torch.nn.functional.cross_entropy
+    monkeypatch.setattr(torch.nn.functional, "cross_entropy", lambda x, y: drawn.extend(y.tolist()) or loss(x, y))
+    finetune(table(tmp_path / "a.csv", [(f"film {i}", int(i < 10)) for i in range(110)]))
+    assert drawn.count(0) == drawn.count(1) == 24
+    assert re.findall(r"class '(\w+)': right on \S+ of (\d+)", capsys.readouterr().out) == [
+        ("NEGATIVE", "20"),
+        ("POSITIVE", "2"),
+    ]
+
+
+def test_texts_have_their_start_and_end_tokens(finetune, tmp_path, monkeypatch):
+    seen, forward = [], model.Policy.forward
+    monkeypatch.setattr(model.Policy, "forward", lambda self, *x: seen.append(x) or forward(self, *x))
+    monkeypatch.setattr("ppo.masked_mean", lambda x, mask: seen.append(mask) or x[mask].mean())
+    finetune(table(tmp_path / "a.csv", ROWS), "--model", save_lm(tmp_path / "llama", "llama"))
+    (queries, responses), mask = seen[:2]
+    assert (queries == 1).all() and ((responses == 0) & mask).sum(1).tolist() == [1] * len(mask)
+
+
+def test_a_huge_cell_is_cut_before_it_is_tokenized(finetune, tmp_path, monkeypatch):
+    lengths, kind = [], transformers.PreTrainedTokenizerBase
+    call = kind.__call__
+    monkeypatch.setattr(kind, "__call__", lambda self, x, **y: lengths.extend(map(len, x)) or call(self, x, **y))
+    finetune(table(tmp_path / "a.csv", [(f"{i}" + " film" * 4000, i % 2) for i in range(10)]))
+    assert max(lengths) == 10_000
+
+
+def test_a_classifier_that_must_be_stretched_far_gets_a_warning(parts, capsys):
+    rescale = runpy.run_path(str(ROOT / "examples/finetune.py"))["rescale"]
+    classifier = reward.Classifier(parts["reward_model"])
+    for shrink in (1, -1):  # one of the two ranks the anchors rightly, and ends at the right scale
+        classifier.model.classifier.weight.data *= shrink
+        rescale(classifier.model, classifier.tokenizer)
+        if "head rescaled" in capsys.readouterr().out:
+            break
+    for shrink, warned in ((1, False), (0.01, True)):
+        classifier.model.classifier.weight.data *= shrink
+        rescale(classifier.model, classifier.tokenizer)
+        assert ("Warning" in capsys.readouterr().out) == warned
+
+
+def test_a_stopped_run_starts_over_and_fetches_no_kernels(finetune, tmp_path, monkeypatch):
+    def stop(classifier, *args, **options):
+        assert not classifier.use_kernels
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(transformers.BertForSequenceClassification, "forward", stop)
+        finetune(table(tmp_path / "a.csv", ROWS))
+    finetune(table(tmp_path / "a.csv", ROWS))
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["classifier", "lm"]

@@ -1,0 +1,136 @@
+"""Every path on a pretended GPU, and on a real one where there is one."""
+
+import contextlib
+import json
+
+import pytest
+import torch
+from conftest import ROOT, TEXTS, metrics_of, read_json, run_page, save_chat_lm, save_word_lm
+from fake_gpu import fake_gpu
+
+import train
+
+REAL = torch.cuda.is_available() or torch.backends.mps.is_available()
+pretended = pytest.mark.skipif(REAL, reason="there is a real GPU")
+
+
+@pytest.fixture(params=["real"] if REAL else ["cuda", "mps"])
+def gpu(request, tmp_path, monkeypatch):
+    """`with gpu():` fails unless what it holds uses the GPU."""
+
+    @contextlib.contextmanager
+    def used():
+        if REAL:
+            before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+            yield
+            assert not torch.cuda.is_available() or torch.cuda.memory_stats()["allocation.all.allocated"] > before + 50
+        else:
+            with fake_gpu(request.param, bf16=request.param == "cuda") as fake:
+                yield
+            assert fake.calls > 50
+
+    monkeypatch.chdir(tmp_path)
+    return used
+
+
+@pretended
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x + torch.ones(2),
+        lambda x: x.numpy(),
+        lambda x: torch.ones(2)[x.long()],
+        lambda x: x.double(),
+        lambda x: torch.rand(2, device=x.device, generator=torch.Generator()),
+        lambda x: torch.nn.Linear(2, 2)(x),
+    ],
+)
+def test_the_pretence_catches_mistakes(mistake):
+    with fake_gpu("mps"), pytest.raises((RuntimeError, TypeError), match="mps|MPS"):
+        mistake(torch.ones(2, device="mps"))
+
+
+@pretended
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_a_whole_run_is_the_one_on_a_cpu(tmp_path, flags, finished, no_pictures, kind):
+    with fake_gpu(kind):
+        train.main(flags(device=None, precision=None, out=tmp_path, save_every=1))
+    assert read_json(tmp_path / "config.json")["device"] == kind
+    assert metrics_of(tmp_path) == metrics_of(finished)
+
+
+@pretended
+def test_scoring_waits_no_more_often_for_more_prefixes(trainer):
+    waits = []
+    for every in (6, 1):
+        with fake_gpu() as fake:
+            t = trainer(device="cuda")
+            fake.waits.clear()
+            t.score(t.episodes(1), [[5, 6, 7, 8, 9, 10]] * 12, every)
+        waits.append(sum(n for (file, _), n in fake.waits.items() if file in ("train.py", "reward.py")))
+    assert 0 < waits[0] == waits[1]
+
+
+def test_grpo_with_a_function_and_a_reference_stops_and_resumes(gpu, tmp_path, flags, parts, no_pictures, monkeypatch):
+    (tmp_path / "r.py").write_text("def r(completions, **_): return [len(text) for text in completions]")
+    changes = dict(algo="grpo", group_size=2, stop_at_eos=True, task_tokens="2,4,6", reference=parts["model"])
+    step = train.Trainer.step
+
+    def dies(self, number):
+        if number == 2:
+            raise KeyboardInterrupt
+        return step(self, number)
+
+    with gpu():
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):
+            patch.setattr(train.Trainer, "step", dies)
+            train.main(flags(device=None, precision=None, out="run", save_every=1, reward="r.py:r", **changes))
+        train.main(["--resume", "run"])
+    assert len(metrics_of(tmp_path / "run")) == 2
+
+
+def test_minimal(gpu, parts):
+    lm = save_word_lm("lm", ["good", "bad"])
+    with gpu():
+        run_page("examples/minimal.py", MODEL=lm, CLASSIFIER=parts["reward_model"], STEPS=1, TOKENS=3)
+
+
+def test_chat(gpu):
+    lm = save_chat_lm("lm")
+    with gpu():
+        names = run_page("examples/chat.py", MODEL=lm, STEPS=1, BATCH_SIZE=64, TOKENS=4, TOPICS=["kite"] * 17)
+    assert "advantages" in names
+
+
+def test_the_notebook(gpu, parts, monkeypatch):
+    monkeypatch.chdir(ROOT / "examples")
+    names = {"display": lambda bundle, raw: None}
+    with gpu():
+        for cell in json.loads((ROOT / "examples/lab.ipynb").read_bytes())["cells"]:
+            if "outputs" in cell:
+                exec("".join(cell["source"]), names)
+            if "parameters" in cell["metadata"].get("tags", []):
+                names["PIECES"] = {name: parts[name] for name in ("model", "reward_model", "data")}
+                names["PLAIN_STEPS"], names["CONTROL_STEPS"] = 2, 1
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "examples/finetune.py --data a.csv --out o --model {model} --encoder {reward_model}"
+        " --lm-steps 1 --classifier-steps 1",
+        "examples/best_of_n.py {finished} --samples 2",
+        "examples/dialogue.py --model {t5} --reward-model {reward_model} --steps 1 --turns 2",
+        "examples/pairs.py --model {model} --reward-model {reward_model} --data {data} --count 4 --out o",
+        "examples/reward_model.py --encoder {reward_model} --pairs a.jsonl --out o",
+        "examples/dpo.py --model {model} --reward-model {reward_model} --pairs a.jsonl --out o",
+        "docs/judge.py {finished} --judge {reward_model}",
+        "model.py {finished} film",
+    ],
+    ids=lambda command: command.split()[0],
+)
+def test_a_script(gpu, script, parts, finished, t5, tmp_path, command):
+    (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"{text},{int('good' in text)}\n" for text in TEXTS))
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps(dict(prompt=x, chosen=" good", rejected="")) for x in TEXTS))
+    with gpu():
+        script(*(word.format(finished=finished, t5=t5, **parts) for word in command.split()))
