@@ -243,9 +243,8 @@ def main() -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         prompts = list(make_prompts(texts, tokenizer, tokens=args.prompt_tokens))
     except Exception as error:  # the hub and its files can raise anything
-        if not isinstance(error, Refusal | OSError) and not re.search(
-            "from_pretrained|load_dataset", traceback.format_exc()
-        ):
+        in_a_loader = re.search("from_pretrained|load_dataset", traceback.format_exc())
+        if not isinstance(error, Refusal | OSError) and not in_a_loader:
             raise
         sys.exit(f"error: can't read prompts from {args.source}: {' '.join(str(error).split())}")
     if not prompts:

@@ -129,9 +129,7 @@ def tokens_figure(episodes: Rows, score_every: int | None = None) -> Figure:
     figure.set_size_inches(12, 0.19 * y + 0.9)
     label = "advantage: the update makes red tokens rarer and blue tokens likelier"
     if score_every not in (None, 1):
-        label += (
-            "\nTokens joined by a line were scored together. The last gets the most credit, whichever word earned it."
-        )
+        label += "\nTokens joined by a line were scored together: the last gets most credit, whichever word earned it."
     figure.colorbar(shades, ax=panel, location="bottom", label=label, shrink=0.5, aspect=45, pad=0.01, extend="both")
     return figure
 

@@ -9,6 +9,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,12 +20,13 @@ import ppo
 import reward
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS = 12
+STEPS = 10
 BATCH_SIZE = 32
-TOKENS = 24  # at most, in an answer
+TOKENS = 28  # at most, in an answer
 LR = 3e-5
 KL_COEF = 0.02  # a reward from 0 to 1 needs a small coefficient
 
+SYSTEM = {"role": "system", "content": "Be brief."}
 FORMS = ["What is a {}?", "Describe a {}.", "Tell me about a {}.", "Explain what a {} is."]
 NOUNS = """bridge volcano library piano camel desert telescope farmer river candle museum bicycle forest doctor castle
 whale clock garden hammer planet bakery spider train mirror teacher glacier kite harbor violin rabbit compass school
@@ -35,9 +37,9 @@ HELD_OUT = [(form.format(topic), topic) for topic in TOPICS[-16:] for form in FO
 
 
 def on_target(answer: str, topic: str, ended: bool) -> bool:
-    """The rule: one whole sentence of 6 to 16 words that names the topic. No empty or fixed reply can meet it."""
+    """The rule: one whole sentence of 6 to 20 words that names the topic. No empty or fixed reply can meet it."""
     one_sentence = ended and re.fullmatch(r"[^.!?\n]+\.", answer.strip()) is not None
-    return one_sentence and 6 <= len(answer.split()) <= 16 and topic in answer.lower()
+    return one_sentence and 6 <= len(answer.split()) <= 20 and topic in answer.lower()
 
 
 random.seed(0)
@@ -51,9 +53,9 @@ optimizer = torch.optim.Adam(policy.parameter_groups(lr=LR, head_lr=1e-3))
 
 def rollout(questions: list[tuple[str, str]]) -> tuple[model.Rollout, Tensor]:
     """The policy's answers, and their task rewards, (batch,)."""
-    chats = [[{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}] for text, _ in questions]
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]  # without padding
-    batch = policy.generate(prompts, tokens=TOKENS, stop_at=stop_at)
+    chats = [[SYSTEM, {"role": "user", "content": f"{text} Answer in one short sentence."}] for text, _ in questions]
+    prompts: Any = tokenizer.apply_chat_template(chats, add_generation_prompt=True)  # without padding
+    batch = policy.generate(prompts.input_ids, tokens=TOKENS, stop_at=stop_at)
     answers = tokenizer.batch_decode(batch.responses, skip_special_tokens=True)
     ended = [token in stop_at for token in batch.responses[:, -1].tolist()]
     hits = list(map(on_target, answers, [topic for _, topic in questions], ended))
@@ -63,7 +65,7 @@ def rollout(questions: list[tuple[str, str]]) -> tuple[model.Rollout, Tensor]:
     return batch, batch.values.new_tensor(hits)
 
 
-_, before = rollout(HELD_OUT)
+before = rollout(HELD_OUT)[1]
 for _step in range(STEPS):
     batch, task_rewards = rollout(random.choices(TRAINING, k=BATCH_SIZE))
     if task_rewards.min() == task_rewards.max():  # an update would follow noise
@@ -76,7 +78,7 @@ for _step in range(STEPS):
     advantages = ppo.whiten(advantages, batch.mask)
     forward = partial(policy.evaluate, batch)
     ppo.update(forward, optimizer, batch.logprobs, batch.values, advantages, returns, batch.mask, minibatch_size=16)
-_, after = rollout(HELD_OUT)
+after = rollout(HELD_OUT)[1]
 
 folder = time.strftime("runs/chat-%Y%m%d-%H%M%S")
 policy.export(folder, tokenizer, tokens=TOKENS, stop_at=stop_at)

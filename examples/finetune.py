@@ -18,7 +18,9 @@ import transformers
 from torch import Tensor, nn
 from tqdm import tqdm
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the stage files are
+sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # saving.py, and the stage files
+from saving import new_folder
+
 import data
 import model
 import ppo
@@ -215,7 +217,7 @@ def main() -> None:
     classifier, its_tokenizer = load("encoder", args.encoder, lambda name: load_encoder(name, classes))
     bf16 = precision == "bf16"
 
-    with run.new_folder(args.out) as folder:
+    with new_folder(args.out) as folder:
         policy = model.Policy(lm, bf16=bf16).to(device)
         tune_lm(policy, tokenizer, examples, args.lm_steps)
         policy.export(folder / "lm", tokenizer, tokens=OPENING_TOKENS, stop_at=model.end_tokens(lm, tokenizer))

@@ -13,8 +13,9 @@ import transformers
 from torch import Tensor, nn
 from tqdm import tqdm
 
-sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # pairs.py, and the stage files
+sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # its neighbours, and the stage files
 from pairs import Pair, read_pairs, split
+from saving import new_folder
 
 import reward
 import run
@@ -70,7 +71,7 @@ parser = run.Parser(description=__doc__)
 parser.add_argument("--pairs", type=Path, required=True, help="JSON lines with prompt, chosen and rejected")
 parser.add_argument("--out", type=Path, required=True, help="a new folder, for --reward-model of train.py")
 parser.add_argument("--encoder", default="distilbert/distilbert-base-uncased", help="default: %(default)s")
-parser.add_argument("--lr", type=float, default=1e-4, help="default: %(default)s")
+parser.add_argument("--lr", type=float, default=5e-5, help="default: %(default)s")
 parser.add_argument("--minibatch-size", type=int, default=16, help="pairs a gradient step; default: %(default)s")
 parser.add_argument("--seed", type=int, default=0)
 
@@ -84,7 +85,7 @@ def main(argv: list[str] | None = None) -> None:
     limit = reward.length_limit(network, tokenizer)
     training, held_out = split(read_pairs(args.pairs, length=lambda p, r: len(tokenizer.encode(p + r)), limit=limit))
 
-    with run.new_folder(args.out) as folder:
+    with new_folder(args.out) as folder:
         fit(network, tokenizer, random.sample(training, len(training)), lr=args.lr, size=args.minibatch_size)
         network.requires_grad_(False)
         scores = torch.cat([score(network, tokenizer, [pair]) for pair in held_out], dim=1)  # (2, pairs)

@@ -1,14 +1,4 @@
-"""What a long job needs and a learner can skip. Nothing in this package decides what a step computes.
-
-settings, flags     every setting, and the command line made from them
-sources, labels     models and data by name
-loading             put together into a trainer, if its export will be faithful
-job, folder         a whole run, from loading to pictures, and its files
-reports             what is measured, and what the user sees of it
-parallel            devices, and several processes
-errors              one line for bad input, and a traceback for a bug
-compat              released names that we no longer use
-"""
+"""What a long job needs and a learner can skip. Nothing in this package decides what a step computes."""
 
 # ruff: noqa: F401 (every name here is public, as run.NAME)
 import plot
@@ -16,7 +6,7 @@ from run import reports
 from run.compat import BaseTrainer, in_chunks
 from run.errors import Refusal, command_line, out_of_memory
 from run.flags import Parser, converter, parse, parse_flags, saved_settings
-from run.folder import FILES, FORMAT, Folder, changing, new_folder, read_config, replacing, to_json
+from run.folder import FILES, FORMAT, Folder, changing, read_config, replacing, to_json
 from run.job import check_not_stuck, defer_interrupts, loop, whole_run
 from run.loading import load, load_reference
 from run.parallel import choose_hardware, gather, my_share, processes, rank

@@ -45,10 +45,9 @@ class BaseTrainer:
         return torch.arange(self.s.response_tokens, device=tasks.device) < caps[tasks, None]
 
     def episodes(self, step: int) -> list[data.Episode]:
-        s, group = self.s, self.s.group_size if self.s.algo == "grpo" else 1
-        return data.draw_batch(
-            self.prompts, tasks=len(s.tasks), size=s.batch_size, group_size=group, seed=s.seed, step=step
-        )
+        s = self.s
+        sizes = dict(tasks=len(s.tasks), size=s.batch_size, group_size=s.group_size if s.algo == "grpo" else 1)
+        return data.draw_batch(self.prompts, seed=s.seed, step=step, **sizes)
 
     def generator(self, step: int) -> torch.Generator:
         return torch.Generator().manual_seed(random.Random(f"{self.s.seed} {step} torch").getrandbits(63))
@@ -59,7 +58,7 @@ class BaseTrainer:
         self.policy.calibrate(queries, noise)
 
     def ask_scorer(self, prompts: list[str], completions: list[str], tasks: list[str]) -> tuple[Tensor, ...]:
-        return tuple(x.to(self.device) for x in reward.as_scorer(self.scorer)(prompts, completions, tasks))
+        return tuple(x.to(self.device) for x in reward.ask(self.scorer, prompts, completions, tasks))
 
     measure, describe, evaluate, trace = reports.measure, reports.describe, reports.evaluate, reports.trace
 

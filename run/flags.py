@@ -36,14 +36,14 @@ def parse(argv: list[str] | None = None) -> Settings:
 
 def saved_settings(settings: type, given: dict[str, Any]) -> dict[str, Any]:
     """The settings of the run to resume. A flag may repeat one of them, but not change it."""
-    config = OLD_BEHAVIOUR | read_config(Path(given["resume"]))
+    config: dict[str, Any] = OLD_BEHAVIOUR | read_config(Path(given["resume"]))
     saved = {}
     for field in dataclasses.fields(settings):
         value = config.get(field.name, field.default)
         is_inf = value == "inf" and isinstance(field.default, float)
         saved[field.name] = math.inf if is_inf else plain(field.name, value)
     saved |= {"resume": given["resume"], "out": absolute(given["resume"])}
-    saved |= {name: given[name] for name in (*MOVABLE, *config.get("weights_sha256", ())) if name in given}
+    saved |= {name: x for name, x in given.items() if name in MOVABLE or name in config.get("weights_sha256", ())}
     for name, value in given.items():
         if saved[name] not in (plain(name, value), absolute(value) if isinstance(value, str) else value):
             raise Refusal(f"can't resume with {flag(name)} {value}: the run has {saved[name]}")
@@ -65,10 +65,8 @@ class Parser(argparse.ArgumentParser):
 
 def parse_flags(settings: type, argv: list[str] | None, *, description: str | None) -> dict[str, Any]:
     """The settings that were given as flags. Names, types and help come from the dataclass."""
-    layout = argparse.RawDescriptionHelpFormatter
-    parser = Parser(
-        description=description, formatter_class=layout, argument_default=argparse.SUPPRESS, allow_abbrev=False
-    )
+    style: Any = dict(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+    parser = Parser(description=description, argument_default=argparse.SUPPRESS, **style)
     for field in dataclasses.fields(settings):
         kind = typing.get_type_hints(settings)[field.name]
         kind = typing.get_args(kind)[0] if type(None) in typing.get_args(kind) else kind  # X | None

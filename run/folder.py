@@ -6,7 +6,6 @@ import math
 import os
 import platform
 import shlex
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -150,9 +149,8 @@ def find_misfit(saved: Any, policy: nn.Module, optimizer: torch.optim.Optimizer)
     ours = {name: tensor.shape for name, tensor in changing(policy).items()}
     if differing := theirs.items() ^ ours.items():
         return f"the weight {min(differing)[0]}"
-    sizes = [
-        [len(group["params"]) for group in x] for x in (saved["optimizer"]["param_groups"], optimizer.param_groups)
-    ]
+    both = saved["optimizer"]["param_groups"], optimizer.param_groups
+    sizes = [[len(group["params"]) for group in groups] for groups in both]
     return "the optimizer's parameters" if sizes[0] != sizes[1] else None
 
 
@@ -214,20 +212,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise OSError(f"can't write {path}: {cause}") from error
     finally:
         partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def new_folder(out: Path) -> Iterator[Path]:
-    """Where an example saves. Its files reach `out` only once all are whole, so that a stopped one can start over."""
-    partial = out / ".partial"
-    if out.is_file() or set(out.glob("*")) - {partial}:
-        raise Refusal(f"--out {out} is taken: choose a new or empty folder")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    yield partial
-    for path in list(partial.iterdir()):
-        path.rename(out / path.name)
-    partial.rmdir()
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

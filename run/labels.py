@@ -4,7 +4,7 @@ import fileinput
 import itertools
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import data
 from run.errors import Refusal
@@ -67,14 +67,13 @@ def class_names(source: str, column: str) -> dict[str, str]:
 
 def place(source: str, column: str, row: int) -> str:
     """Where a row of the source is, counted from 0: its line, if it has one."""
-    if not source.lower().endswith((".csv", ".tsv", ".jsonl")):
+    suffix = Path(source).suffix.lower()
+    if suffix not in (".csv", ".tsv", ".jsonl"):
         return f"row {row + 1}"
-    lines: Any = fileinput.FileInput(source, encoding="utf-8-sig")
-    with lines:
-        is_json = source.lower().endswith(".jsonl")
-        cells = data.read_json(lines, column, lines=True) if is_json else data.read_table(lines, column)
+    with cast(Any, fileinput.FileInput(source, encoding="utf-8-sig")) as file:
+        cells = data.read_json(file, column, lines=True) if suffix == ".jsonl" else data.read_table(file, column)
         next(itertools.islice(cells, row, None))
-        return f"line {lines.lineno()}"
+        return f"line {file.lineno()}"
 
 
 def read_column(source: str, column: str) -> list[Any]:
@@ -92,7 +91,5 @@ def find_positive(pair: list[str], given: str | None) -> str:
         return max(pair, key=float)
     names = {label_name(given)} if given else {"positive", "pos", "true", "good"}
     if len(matches := names.intersection(pair)) != 1:
-        raise Refusal(
-            f"the labels are {pair[0]!r:.40} and {pair[1]!r:.40}: say which is positive with --positive-label"
-        )
+        raise Refusal(f"the labels are {pair!r:.80}: say which is positive with --positive-label")
     return matches.pop()

@@ -43,8 +43,7 @@ def weights(tasks: tuple[str, ...] = TASKS, /, **by_name: float) -> Weights:
     return in_order
 
 
-NO_ADDITIONS = dict(recall_weight=0.0, score_every=0, raw_rewards=True)
-TEXTBOOK = FIRST_RECIPE | NO_ADDITIONS | dict(lam=0.95, warmup_steps=0, decay_share=0.0)
+TEXTBOOK = OLD_BEHAVIOUR | dict(recall_weight=0.0, score_every=0, lam=0.95, warmup_steps=0, decay_share=0.0)
 PRESETS: dict[str, dict[str, Any]] = {
     "plain": TEXTBOOK
     | dict(tasks=("positive",), no_control=True, kl_coef=0.1)
@@ -98,9 +97,7 @@ class Settings:
     model: str | None = setting(None, f"causal language model, by hub name or folder (default: {DEFAULTS['model'][0]})")
     reward_model: str | None = setting(None, f"sequence classifier (default: {DEFAULTS['reward_model'][0]})")
     positive_label: str | None = setting(None, "which of a classifier's two labels counts as positive")
-    reward: str | Callable[..., Any] | None = setting(
-        None, "FILE.py:FUNCTION that scores responses in place of a classifier"
-    )
+    reward: str | Callable[..., Any] | None = setting(None, "FILE.py:FUNCTION that scores in place of a classifier")
     data: str | None = setting(None, f"file of texts, or hub data set (default: {DEFAULTS['data'][0]})")
     text_column: str = setting("text", "the column that holds the texts")
     min_chars: int = setting(0, "use only texts longer than this", least=0)
@@ -112,9 +109,7 @@ class Settings:
     response_tokens: int = setting(20, "tokens sampled for each response", least=1)
     stop_at_eos: bool = setting(False, "end a response at any of the model's end tokens")
     # Rewards and advantages
-    score_every: int | None = setting(
-        None, "also score every N tokens; 0: once, at the end (default: 1 for classifiers, except with GRPO)", least=0
-    )
+    score_every: int | None = setting(None, "also score every N tokens; 0: never (default: 1 for classifiers)", least=0)
     kl_coef: float = setting(0.2, "KL coefficient: the penalty for each nat of KL from the reference", least=0)
     kl_weights: tuple[float, ...] | None = setting(
         weights(neutral=0.5, positive=0.7), "a factor on --kl-coef for each task", least=0

@@ -71,8 +71,7 @@ def reason_to_replace(name: str, *, dataset: bool) -> str | None:
         huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, file, repo_type=kind), timeout=TIMEOUT)
     except (OSError, huggingface_hub.errors.HTTPError) as error:
         cause = plain_cause(error) or str(error)
-        cached = is_cached(name, dataset=dataset)
-        if cached and cause not in (REFUSED[401], REFUSED[404]):  # after those two, the loaders ignore the cache
+        if cause not in (REFUSED[401], REFUSED[404]) and is_cached(name, dataset):  # those two bypass the cache
             return None
         if cause in (NO_NETWORK, *REFUSED.values()):
             return cause
@@ -80,7 +79,7 @@ def reason_to_replace(name: str, *, dataset: bool) -> str | None:
     return None
 
 
-def is_cached(name: str, *, dataset: bool) -> bool:
+def is_cached(name: str, dataset: bool) -> bool:
     """Whether a download got as far as the files that it fetches last."""
     if dataset:
         import datasets
@@ -101,13 +100,12 @@ def plain_cause(error: BaseException | None) -> str | None:
             status = int(found[0])
         if status:
             state = "is getting too many requests" if status == 429 else "has a fault"
-            passing = f"the hub {state} ({status}): try again later" if status in (408, 429) or status >= 500 else None
-            return passing or REFUSED.get(status, f"the hub, or a proxy on the way, denies the request ({status})")
+            lasting = REFUSED.get(status, f"the hub, or a proxy on the way, denies the request ({status})")
+            return f"the hub {state} ({status}): try again later" if status in (408, 429) or status >= 500 else lasting
         if number in (errno.ENOSPC, errno.EDQUOT):
             return "the disk is full: make room, or set HF_HOME to a folder on another one"
-        if isinstance(error, socket.gaierror | ConnectionRefusedError | huggingface_hub.errors.OfflineModeIsEnabled):
-            return NO_NETWORK
-        if number in (errno.ENETUNREACH, errno.ENETDOWN, errno.EHOSTUNREACH):
+        offline = socket.gaierror | ConnectionRefusedError | huggingface_hub.errors.OfflineModeIsEnabled
+        if isinstance(error, offline) or number in (errno.ENETUNREACH, errno.ENETDOWN, errno.EHOSTUNREACH):
             return NO_NETWORK
         if "TimeoutException" in kinds:
             return "the hub didn't answer in time: try again, or set HF_HUB_OFFLINE=1 if you have no network"
