@@ -1,6 +1,6 @@
 """The figures of preferences.md: reward against KL for PPO, DPO and best-of-n, and a learned reward being gamed.
 
-python docs/frontier.py --pairs pairs.jsonl --learned runs/reward    draws frontier.png; it trains 13 models
+python docs/frontier.py --pairs pairs.jsonl --learned runs/reward    draws frontier.png; it trains 7 models
 """
 
 import sys
@@ -25,9 +25,8 @@ import reward
 import run
 import train
 
-KL_COEFS = (1.0, 0.5, 0.25, 0.1)
-BETAS = (1.0, 0.5, 0.2, 0.05)
-SAMPLES = 16  # for each held-out prompt: all for best-of-n, and a quarter for a trained policy
+STRENGTHS = (0.5, 0.1)  # PPO's KL coefficient, and DPO's beta
+BEST_OF = (1, 2, 4, 8)
 
 
 class Judge:
@@ -51,7 +50,7 @@ class Judge:
 
     def point(self, label: str, policy: model.Policy) -> tuple[float, float]:
         """KL and the classifier's reward. Prints them, with the sample whose learned reward is the median."""
-        x, texts = self.sample(policy, SAMPLES // 4)
+        x, texts = self.sample(policy, 1)
         typical = texts[x["learned"][:, -1].argsort()[len(texts) // 2]]
         rewards = f"classifier {x['classifier'].mean():+.2f}, learned {x['learned'].mean():+.2f}"
         print(f"{label}: KL {x['kl'].mean():.1f}, {rewards}, perplexity {x['loss'].mean().exp():.0f}, {typical!a}")
@@ -78,9 +77,8 @@ parser.add_argument("--learned", required=True, help="the reward model that exam
 parser.add_argument("--out", type=Path, default="frontier.png", help="default: %(default)s")
 for name in ("--model", "--reward-model", "--data"):
     parser.add_argument(name, help="as in train.py")
-parser.add_argument("--steps", type=int, default=56, help="of PPO. The default samples as much as DPO reads")
-parser.add_argument("--lr", type=float, default=5e-5, help="of PPO; default: %(default)s")
-parser.add_argument("--dpo-lr", type=float, default=5e-5, help="default: %(default)s")
+parser.add_argument("--steps", type=int, default=28, help="of PPO. The default makes as many updates as DPO")
+parser.add_argument("--lr", type=float, default=7e-5, help="of both methods; default: %(default)s")
 parser.add_argument("--seed", type=int, default=0)
 
 
@@ -95,15 +93,15 @@ def main() -> None:
     pairs, _ = split(read_pairs(args.pairs, length=lambda p, r: len(start.tokenizer.encode(p + r)), limit=256))
     curves: dict[str, dict[Any, tuple[float, float]]] = {}
 
-    untrained, _ = judge.sample(start.reference, SAMPLES)
+    untrained, _ = judge.sample(start.reference, max(BEST_OF))
     for name, words in {"classifier": "the classifier", "learned": "the learned reward"}.items():
-        best = {n: best_of_n.hit_rate(untrained[name], untrained["classifier"], n) for n in (1, 2, 4, 8, 16)}
+        best = {n: best_of_n.hit_rate(untrained[name], untrained["classifier"], n) for n in BEST_OF}
         curves[f"best of n by {words}"] = {n: (best_of_n.kl_bound(n), mean) for n, mean in best.items()}
         print(f"best of n by {words}:", *(f"{n}: {mean:+.2f}" for n, mean in best.items()))
 
     for words, scorer in {"the classifier": start.s.reward_model, "the learned reward": args.learned}.items():
         curve = curves[f"PPO on {words}"] = {}
-        for kl_coef in KL_COEFS:
+        for kl_coef in STRENGTHS:
             settings = train.Settings(**shared | dict(reward_model=scorer, kl_coef=kl_coef, decay_share=0.5))
             trainer, _ = train.load(settings)
             for step in range(1, args.steps + 1):
@@ -111,18 +109,18 @@ def main() -> None:
             curve[kl_coef] = judge.point(f"PPO on {words}, {kl_coef}", trainer.policy)
 
     curve = curves["DPO"] = {}
-    for beta in BETAS:
+    for beta in STRENGTHS:
         policy = model.Policy(model.load_lm(shared["model"])[0], critic=False).to(start.device)
         shuffled = [pairs[i] for i in torch.randperm(len(pairs))]
-        dpo.fit(policy, start.tokenizer, shuffled, beta=beta, lr=args.dpo_lr, size=16)
+        dpo.fit(policy, start.tokenizer, shuffled, beta=beta, lr=args.lr, size=16)
         curve[beta] = judge.point(f"DPO, {beta}", policy)
     draw(curves, args.out)
 
     trainer, _ = train.load(train.Settings(**shared | dict(reward_model=args.learned, kl_coef=0, lr=1e-4)))
     judge.point("no KL penalty, step 0", start.reference)
-    for step in range(1, 3 * args.steps + 1):
+    for step in range(1, 2 * args.steps + 1):
         trainer.step(step)
-        if step in (5, 10, 20, 40, 80, 3 * args.steps):
+        if step in (7, 14, 28, 2 * args.steps):
             judge.point(f"no KL penalty, step {step}", trainer.policy)
 
 
