@@ -36,7 +36,7 @@ class Judge:
         self.trainer = trainer
         self.scorers = {"classifier": trainer.scorer, "learned": reward.Classifier(learned, device=trainer.device)}
 
-    def sample(self, policy: model.Policy, samples: int) -> tuple[dict[str, Tensor], list[str]]:
+    def sample(self, policy: model.Policy, samples: int = 1) -> tuple[dict[str, Tensor], list[str]]:
         """Figures of each response, (prompts, samples), and the last sample's texts."""
         t, rounds = self.trainer, []
         for _ in range(samples):
@@ -50,7 +50,7 @@ class Judge:
 
     def point(self, label: str, policy: model.Policy) -> tuple[float, float]:
         """KL and the classifier's reward. Prints them, with the sample whose learned reward is the median."""
-        x, texts = self.sample(policy, 1)
+        x, texts = self.sample(policy)
         typical = texts[x["learned"][:, -1].argsort()[len(texts) // 2]]
         rewards = f"classifier {x['classifier'].mean():+.2f}, learned {x['learned'].mean():+.2f}"
         print(f"{label}: KL {x['kl'].mean():.1f}, {rewards}, perplexity {x['loss'].mean().exp():.0f}, {typical!a}")
@@ -78,7 +78,6 @@ parser.add_argument("--out", type=Path, default="frontier.png", help="default: %
 for name in ("--model", "--reward-model", "--data"):
     parser.add_argument(name, help="as in train.py")
 parser.add_argument("--steps", type=int, default=28, help="of PPO. The default makes as many updates as DPO")
-parser.add_argument("--lr", type=float, default=7e-5, help="of both methods; default: %(default)s")
 parser.add_argument("--seed", type=int, default=0)
 
 
@@ -86,7 +85,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.out.suffix != ".png" or not args.out.parent.is_dir():
         raise run.Refusal(f"--out {args.out} must be a .png in a folder that exists")
-    shared: Any = {name: getattr(args, name) for name in ("model", "reward_model", "data", "steps", "lr", "seed")}
+    shared: Any = {name: getattr(args, name) for name in ("model", "reward_model", "data", "steps", "seed")}
     start, _ = train.load(train.Settings(preset="plain", **shared))
     shared |= dict(preset="plain", model=start.s.model, reward_model=start.s.reward_model, data=start.s.data)
     judge = run.Sources({}).load("learned", args.learned, lambda name: Judge(start, name))
@@ -94,6 +93,7 @@ def main() -> None:
     curves: dict[str, dict[Any, tuple[float, float]]] = {}
 
     untrained, _ = judge.sample(start.reference, max(BEST_OF))
+    print(f"untrained: perplexity {untrained['loss'].mean().exp():.0f}, learned {untrained['learned'].mean():+.2f}")
     for name, words in {"classifier": "the classifier", "learned": "the learned reward"}.items():
         best = {n: best_of_n.hit_rate(untrained[name], untrained["classifier"], n) for n in BEST_OF}
         curves[f"best of n by {words}"] = {n: (best_of_n.kl_bound(n), mean) for n, mean in best.items()}
@@ -112,15 +112,14 @@ def main() -> None:
     for beta in STRENGTHS:
         policy = model.Policy(model.load_lm(shared["model"])[0], critic=False).to(start.device)
         shuffled = [pairs[i] for i in torch.randperm(len(pairs))]
-        dpo.fit(policy, start.tokenizer, shuffled, beta=beta, lr=args.lr, size=16)
+        dpo.fit(policy, start.tokenizer, shuffled, beta=beta, lr=dpo.parser.get_default("lr"), size=16)
         curve[beta] = judge.point(f"DPO, {beta}", policy)
     draw(curves, args.out)
 
-    trainer, _ = train.load(train.Settings(**shared | dict(reward_model=args.learned, kl_coef=0, lr=1e-4)))
-    judge.point("no KL penalty, step 0", start.reference)
-    for step in range(1, 2 * args.steps + 1):
+    trainer, _ = train.load(train.Settings(**shared | dict(reward_model=args.learned, kl_coef=0)))
+    for step in range(1, args.steps + 1):
         trainer.step(step)
-        if step in (7, 14, 28, 2 * args.steps):
+        if step in (4, 8, 16, args.steps):
             judge.point(f"no KL penalty, step {step}", trainer.policy)
 
 

@@ -1,6 +1,6 @@
-"""Preference pairs: two responses to each prompt, ranked by the sentiment classifier in place of a person.
+"""Preference pairs: the best and the worst of three responses, ranked by the sentiment classifier in place of a person.
 
-python examples/pairs.py --out pairs.jsonl    writes 1,000 model-labelled pairs, in about two minutes on two CPU cores
+python examples/pairs.py --out pairs.jsonl    writes 1,000 model-labelled pairs, in about three minutes on two CPU cores
 """
 
 import hashlib
@@ -18,6 +18,8 @@ import data
 import run
 import train
 
+SAMPLES = 3  # to each prompt. Two are often so alike that their order is luck
+
 
 class Pair(NamedTuple):
     prompt: str
@@ -30,14 +32,14 @@ def make_pairs(trainer: train.Trainer, count: int) -> list[Pair]:
     prompts = random.sample(trainer.prompts, count, counts=[count // len(trainer.prompts) + 1] * len(trainer.prompts))
     pairs = []
     for start in tqdm(range(0, count, 50), "pairs"):
-        twice = [prompt for prompt in prompts[start : start + 50] for _ in range(2)]
-        batch = trainer.reference.generate([trainer.controls[0] + x for x in twice], tokens=trainer.s.response_tokens)
-        heads, responses = data.decode(twice, batch.responses.tolist(), trainer.tokenizer)
-        scores = trainer.ask_scorer(heads, responses, ["positive"] * len(twice))[0].tolist()
-        for first in range(0, len(twice), 2):
-            worse, better = sorted([first, first + 1], key=lambda row: scores[row])
-            if scores[better] > scores[worse] and heads[better] == heads[worse]:
-                pairs.append(Pair(heads[better], responses[better], responses[worse]))
+        copies = [prompt for prompt in prompts[start : start + 50] for _ in range(SAMPLES)]
+        batch = trainer.reference.generate([trainer.controls[0] + x for x in copies], tokens=trainer.s.response_tokens)
+        heads, responses = data.decode(copies, batch.responses.tolist(), trainer.tokenizer)
+        scores = trainer.ask_scorer(heads, responses, ["positive"] * len(copies))[0].tolist()
+        for first in range(0, len(copies), SAMPLES):
+            worst, *_, best = sorted(range(first, first + SAMPLES), key=lambda row: scores[row])
+            if scores[best] > scores[worst] and heads[best] == heads[worst]:
+                pairs.append(Pair(heads[best], responses[best], responses[worst]))
     return pairs
 
 

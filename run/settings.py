@@ -109,20 +109,18 @@ class Settings:
     response_tokens: int = setting(20, "tokens sampled for each response", least=1)
     stop_at_eos: bool = setting(False, "end a response at any of the model's end tokens")
     # Rewards and advantages
-    score_every: int | None = setting(None, "also score every N tokens; 0: never (default: 1 for classifiers)", least=0)
+    score_every: int | None = setting(None, "also score every N tokens; 0: never (default: 2 for classifiers)", least=0)
     kl_coef: float = setting(0.2, "KL coefficient: the penalty for each nat of KL from the reference", least=0)
-    kl_weights: tuple[float, ...] | None = setting(
-        weights(neutral=0.5, positive=0.7), "a factor on --kl-coef for each task", least=0
-    )
+    kl_weights: tuple[float, ...] | None = setting(None, "a factor on --kl-coef for each task", least=0)
     kl_target: float | None = setting(None, "adapt --kl-coef toward this KL a response; 0: off", least=0)
     kl_horizon: int = setting(10000, "episodes over which --kl-coef adapts", least=1)
     algo: str = setting("ppo", "how advantages are estimated", choices=("ppo", "reinforce", "grpo"))
     group_size: int = setting(8, "GRPO's responses to each query", least=2)
     gamma: float = setting(1.0, "discount a token", least=0, most=1)
-    lam: float = setting(Implied(0.3), "GAE's lambda; 0.8 unless every token is scored", least=0, most=1)
+    lam: float = setting(Implied(0.5), "GAE's lambda; unless given, it follows --score-every", least=0, most=1)
     task_weights: tuple[float, ...] | None = setting(None, "a factor on each task's policy loss", least=0)
     # The update
-    steps: int = setting(32, "batches to sample and learn from; 0: only measure", least=0)
+    steps: int = setting(24, "batches to sample and learn from; 0: only measure", least=0)
     batch_size: int = setting(64, "episodes a step, over all processes", least=1)
     minibatch_size: int = setting(32, "episodes a gradient step; lower it to save memory", least=1)
     ppo_epochs: int = setting(1, "passes over each batch", least=1)
@@ -133,7 +131,7 @@ class Settings:
     clip: float = setting(0.2, "clip range of the probability ratio; inf: none", above=0, most=math.inf)
     value_clip: float = setting(math.inf, "clip range of the values; inf: none", above=0, most=math.inf)
     value_weight: float = setting(0.1, "weight of the value loss", least=0)
-    recall_weight: float = setting(0.3, "weight of the recall loss", least=0)
+    recall_weight: float = setting(0.2, "weight of the recall loss", least=0)
     max_grad_norm: float = setting(1.0, "clip the gradient to this norm; inf: never", above=0, most=math.inf)
     max_ratio: float = setting(1000.0, "skip an update with a larger ratio; inf: never", above=1, most=math.inf)
     # The run
@@ -180,10 +178,10 @@ def following(s: Settings, *, classifier: bool) -> dict[str, Any]:
     """Every setting that follows from others, unless it was given. `classifier` says what kind of scorer there is."""
     every = s.score_every
     if every is None:  # only a classifier is known to make sense of half a response, and GRPO has no use for that
-        every = 0 if not classifier or s.algo == "grpo" else 4 if s.preset == "neutral" else 1
+        every = 0 if not classifier or s.algo == "grpo" else 4 if s.preset == "neutral" else 2
     values: dict[str, Any] = {"score_every": every}
     if isinstance(s.lam, Implied):  # the rarer the score, the further back it must reach
-        values["lam"] = Implied(0.3 if every == 1 else 0.8)
+        values["lam"] = Implied({1: 0.3, 2: 0.5}.get(every, 0.8))
     for name in ("kl_weights", "task_weights"):
         if by_name := getattr(getattr(s, name), "by_name", None):
             values[name] = weights(s.tasks, **by_name)

@@ -83,7 +83,7 @@ def test_a_reward_that_is_never_met_leaves_the_policy_where_it_is(policy):
     ids=str,
 )
 @pytest.mark.parametrize("constant", [0, 1])
-def test_so_does_a_run_and_one_line_says_why(parts, tmp_path, capsys, no_pictures, changes, constant):
+def test_a_run_without_signal_stays_where_it_is_and_says_why(parts, tmp_path, capsys, no_pictures, changes, constant):
     options = dict(reward_model=None, reward=lambda tasks, **_: [constant] * len(tasks), steps=5, out=tmp_path)
     train.train(train.Settings(**parts | options | changes))
     trained, original = (model.load_lm(str(x))[0].state_dict() for x in (tmp_path / "model", parts["model"]))

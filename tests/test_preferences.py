@@ -144,5 +144,5 @@ def test_one_command_draws_the_frontier(script, parts, tmp_path, capsys):
     script("docs/frontier.py", *pieces, *files, "--learned", parts["reward_model"], "--steps", 1)
     printed = capsys.readouterr().out
     scores = re.findall(r"classifier (\S+), learned (\S+),", printed)
-    assert len(scores) == 8 and all(classifier == learned for classifier, learned in scores)
+    assert len(scores) == 7 and all(classifier == learned for classifier, learned in scores)
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

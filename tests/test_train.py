@@ -53,7 +53,7 @@ def test_the_run_folder(finished):
     names = "config.json eval.json metrics.jsonl model rewards.png samples.jsonl tokens.json tokens.png training.png"
     assert sorted(path.name for path in finished.iterdir()) == names.split()
     config = read_json(finished / "config.json")
-    assert config["format"] == 1 and config["score_every"] == 1 and config["value_clip"] == "inf"
+    assert config["format"] == 1 and config["score_every"] == 2 and config["value_clip"] == "inf"
     assert {f.name for f in dataclasses.fields(train.Settings)} <= set(config)
     assert [(row["step"], row["episodes"]) for row in metrics_of(finished)] == [(1, 12), (2, 24)]
     samples = read_lines(finished / "samples.jsonl")
@@ -147,12 +147,12 @@ def test_flags_override_the_preset():
 @pytest.mark.parametrize(
     "changes, expected",
     [
-        ({}, (1, 0.3, (1, 0.5, 0.7))),
-        (dict(tasks="positive"), (1, 0.3, (0.7,))),
-        (dict(tasks="neutral,negative"), (1, 0.3, (0.5, 1))),
-        (dict(score_every=4), (4, 0.8, (1, 0.5, 0.7))),
-        (dict(score_every=0, lam=0.3), (0, 0.3, (1, 0.5, 0.7))),
-        (dict(algo="grpo", group_size=2), (0, 0.8, (1, 0.5, 0.7))),
+        ({}, (2, 0.5, None)),
+        (dict(score_every=1), (1, 0.3, None)),
+        (dict(score_every=4), (4, 0.8, None)),
+        (dict(score_every=0, lam=0.3), (0, 0.3, None)),
+        (dict(algo="grpo", group_size=2), (0, 0.8, None)),
+        (dict(preset="neutral", tasks="neutral,negative"), (4, 0.8, (0.25, 1))),
         (dict(preset="plain"), (0, 0.95, None)),
         (dict(preset="neutral"), (4, 0.8, (1, 0.25, 1))),
         (dict(preset="notebook", min_chars=0), (0, 0.95, None)),
@@ -166,7 +166,7 @@ def test_scoring_lambda_and_kl_weights_suit_the_other_settings(trainer, changes,
 def test_the_defaults_suit_a_reward_function_with_tasks_of_its_own(trainer, tmp_path):
     (tmp_path / "mine.py").write_text(LETTERS)
     s = trainer(reward=f"{tmp_path}/mine.py:letters", tasks="words,digits").s
-    assert (s.score_every, s.lam, s.kl_weights) == (0, 0.8, (1, 1))
+    assert (s.score_every, s.lam, s.kl_weights) == (0, 0.8, None)
 
 
 def test_the_learning_rate_warms_up_holds_and_decays(trainer):
