@@ -34,7 +34,8 @@ class Judge:
 
     def __init__(self, trainer: train.Trainer, learned: str) -> None:
         self.trainer = trainer
-        self.scorers = {"classifier": trainer.scorer, "learned": reward.Classifier(learned, device=trainer.device)}
+        as_in_training = reward.Classifier(learned, device=trainer.device, dtype=trainer.scorer.model.dtype)
+        self.scorers = {"classifier": trainer.scorer, "learned": as_in_training}
 
     def sample(self, policy: model.Policy, samples: int = 1) -> tuple[dict[str, Tensor], list[str]]:
         """Figures of each response, (prompts, samples), and the last sample's texts."""

@@ -94,10 +94,9 @@ def tune_classifier(classifier: Any, tokenizer: Any, examples: list[Example], st
     for module in classifier.modules():
         if isinstance(module, nn.Embedding):
             module.requires_grad_(False)
-    even = [
-        x for group in by_class(training) for x in draw(group, steps / len(classes))
-    ]  # or it would favour the common
-    batches = by_length(even)
+    # The classes take turns, so that the common ones aren't favoured, and texts of one length make mixed batches.
+    drawn = [draw(group, steps / len(classes)) for group in by_class(training)]
+    batches = by_length([example for turn in zip(*drawn, strict=True) for example in turn])
     fit(classifier.train(), lambda x: nn.functional.cross_entropy(*logits_of(x)), batches, lr=5e-5, name="classifier")
 
     classifier.eval().requires_grad_(False)

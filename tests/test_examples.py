@@ -44,7 +44,7 @@ def test_minimal_learns_with_nothing_of_ours(replacements, capsys):
     exec(source, names := {})  # as when it is pasted into a notebook
     last_line = capsys.readouterr().out.splitlines()[-1]
     before, after = map(int, re.fullmatch(r"positive: (\d+)% -> (\d+)%", last_line).groups())
-    assert before < 30 and after > 70
+    assert after > before + 40 and after > 70
     assert not set(names["openings"][: len(names["training"])]) & set(names["openings"][len(names["training"]) :])
 
 

@@ -201,3 +201,15 @@ def test_a_stopped_run_starts_over_and_fetches_no_kernels(finetune, tmp_path, mo
         finetune(table(tmp_path / "a.csv", ROWS))
     finetune(table(tmp_path / "a.csv", ROWS))
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["classifier", "lm"]
+
+
+def test_texts_of_one_length_make_batches_of_both_classes(finetune, tmp_path, monkeypatch):
+    cross_entropy, classes_seen = torch.nn.functional.cross_entropy, []
+
+    def record(logits, labels):
+        classes_seen.append(set(labels.tolist()))
+        return cross_entropy(logits, labels)
+
+    monkeypatch.setattr(torch.nn.functional, "cross_entropy", record)
+    finetune(table(tmp_path / "a.csv", [(f"text {n}", n % 2) for n in range(100, 200)]), "--classifier-steps", 4)
+    assert classes_seen == [{0, 1}] * 4

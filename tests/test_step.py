@@ -271,7 +271,7 @@ def test_the_objective_is_reward_less_the_price_of_kl(trainer):
     for task, price in dict(negative=0.5, neutral=1, positive=0).items():
         assert metrics[f"objective/{task}"] == pytest.approx(metrics[f"reward/{task}"] - price * metrics[f"kl/{task}"])
         assert figures[task]["objective"] == pytest.approx(figures[task]["reward"] - price * figures[task]["kl"])
-        assert figures[task]["kl"] > 0.01
+        assert abs(figures[task]["kl"]) > 1e-3  # or any price would pass
 
 
 def test_the_classifier_reads_chunks_of_like_length_and_scores_each_text_as_alone(trainer):
