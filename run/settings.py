@@ -110,7 +110,7 @@ class Settings:
     stop_at_eos: bool = setting(False, "end a response at any of the model's end tokens")
     # Rewards and advantages
     score_every: int | None = setting(None, "also score every N tokens; 0: never (default: 2 for classifiers)", least=0)
-    kl_coef: float = setting(0.2, "KL coefficient: the penalty for each nat of KL from the reference", least=0)
+    kl_coef: float = setting(0.25, "KL coefficient: the penalty for each nat of KL from the reference", least=0)
     kl_weights: tuple[float, ...] | None = setting(None, "a factor on --kl-coef for each task", least=0)
     kl_target: float | None = setting(None, "adapt --kl-coef toward this KL a response; 0: off", least=0)
     kl_horizon: int = setting(10000, "episodes over which --kl-coef adapts", least=1)
@@ -122,7 +122,7 @@ class Settings:
     # The update
     steps: int = setting(24, "batches to sample and learn from; 0: only measure", least=0)
     batch_size: int = setting(64, "episodes a step, over all processes", least=1)
-    minibatch_size: int = setting(32, "episodes a gradient step; lower it to save memory", least=1)
+    minibatch_size: int = setting(16, "episodes a gradient step; lower it to save memory", least=1)
     ppo_epochs: int = setting(1, "passes over each batch", least=1)
     lr: float = setting(1e-4, "learning rate of the language model", least=0, most=1)
     head_lr: float = setting(3e-3, "learning rate of the value and recall heads", least=0, most=1)
