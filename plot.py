@@ -68,7 +68,8 @@ def rewards_figure(samples: Rows) -> Figure:
 def training_figure(metrics: Rows) -> Figure:
     """Reward, KL and the objective for each task, and the losses, step by step."""
     figure = Figure(figsize=(11, 8))
-    names = "reward kl objective policy_loss value_loss recall_loss entropy clip_fraction explained_variance".split()
+    spare = "recall_loss" if np.isfinite(column(metrics, "recall_loss")).any() else "grad_norm"
+    names = f"reward kl objective policy_loss value_loss {spare} entropy clip_fraction explained_variance".split()
     episodes, marker = column(metrics, "episodes"), "." if len(metrics) < 10 else ""
     for name, panel in zip(names, figure.subplots(3, 3, sharex=True).flat, strict=True):
         tasks = [task for task in tasks_of(metrics) if f"{name}/{task}" in metrics[-1]]

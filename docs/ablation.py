@@ -12,11 +12,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import run
 import train
 
-NO_RECALL, NO_CREDIT = ["--recall-weight", "0"], ["--score-every", "0"]
+RECALL, NO_RECALL, NO_CREDIT = ["--recall-weight", "0.2"], ["--recall-weight", "0"], ["--score-every", "0"]
 VARIANTS = {
-    "the defaults": [],
-    "no recall loss": NO_RECALL,
-    "no early credit": NO_CREDIT,
+    "early credit: the defaults": NO_RECALL,
+    "both": RECALL,
+    "recall loss": RECALL + NO_CREDIT,
     "neither": NO_RECALL + NO_CREDIT,
 }
 

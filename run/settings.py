@@ -131,7 +131,7 @@ class Settings:
     clip: float = setting(0.2, "clip range of the probability ratio; inf: none", above=0, most=math.inf)
     value_clip: float = setting(math.inf, "clip range of the values; inf: none", above=0, most=math.inf)
     value_weight: float = setting(0.1, "weight of the value loss", least=0)
-    recall_weight: float = setting(0.2, "weight of the recall loss", least=0)
+    recall_weight: float = setting(Implied(0), "weight of the recall loss; unset, 0.2 without early credit", least=0)
     max_grad_norm: float = setting(1.0, "clip the gradient to this norm; inf: never", above=0, most=math.inf)
     max_ratio: float = setting(1000.0, "skip an update with a larger ratio; inf: never", above=1, most=math.inf)
     # The run
@@ -182,6 +182,8 @@ def following(s: Settings, *, classifier: bool) -> dict[str, Any]:
     values: dict[str, Any] = {"score_every": every}
     if isinstance(s.lam, Implied):  # the rarer the score, the further back it must reach
         values["lam"] = Implied({1: 0.3, 2: 0.5}.get(every, 0.8))
+    if isinstance(s.recall_weight, Implied):  # early credit teaches the controls without its help
+        values["recall_weight"] = Implied(0 if every else 0.2)
     for name in ("kl_weights", "task_weights"):
         if by_name := getattr(getattr(s, name), "by_name", None):
             values[name] = weights(s.tasks, **by_name)

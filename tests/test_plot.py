@@ -43,6 +43,12 @@ def test_any_task_name_is_drawn_as_text():
     assert "[_$\\x$]" in texts_of(plot.compare_figure([({}, metrics)]))
 
 
+def test_no_panel_is_left_empty_for_a_recall_loss_that_is_off():
+    for recall_loss, title in ((0.5, "recall loss"), (None, "grad norm")):
+        figure = plot.training_figure([{"episodes": 1, "reward/a": 0, "recall_loss": recall_loss, "grad_norm": 2}])
+        assert figure.axes[5].get_title() == title
+
+
 def test_seeds_become_a_band_and_the_legend_names_what_differs():
     runs = [
         (dict(seed=0, lr=1, clip=2), curve(0, 2)),

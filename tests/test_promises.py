@@ -59,7 +59,7 @@ def test_a_function_handed_straight_to_a_trainer(parts, given, lam):
         return [len(text) for text in completions]
 
     s = train.Trainer(train.Settings(**given), *model.load_lm(parts["model"]), length, [[5], [6]]).s
-    assert (s.lam, s.score_every) == (lam, 0)
+    assert (s.lam, s.score_every, s.recall_weight) == (lam, 0, 0.2)
 
 
 @pytest.mark.parametrize("how", ["assigned", "mixin"])
@@ -116,7 +116,7 @@ def test_a_copy_of_the_released_train_py_still_trains_alike(parts, monkeypatch):
     settings = train.Settings(**parts | dict(minibatch_size=2, task_tokens=[4, 6, 5]))
     old, new = theirs.load(settings)[0], train.load(settings)[0]
     for step in (1, 2):
-        assert old.step(step)[1] == pytest.approx(new.step(step)[1], abs=1e-3)
+        assert old.step(step)[1] == pytest.approx(new.step(step)[1], abs=1e-3, nan_ok=True)
     assert old.evaluate("after")["figures"]["neutral"] == pytest.approx(
         new.evaluate("after")["figures"]["neutral"], 1e-3
     )

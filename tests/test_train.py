@@ -93,7 +93,7 @@ CHANGES = dict(
     clip=1e-3,
     value_clip=1e-4,
     value_weight=50,
-    recall_weight=0,
+    recall_weight=0.5,
     max_grad_norm=1e-3,
     max_ratio=1.0001,
     preset="notebook",
@@ -161,6 +161,21 @@ def test_flags_override_the_preset():
 def test_scoring_lambda_and_kl_weights_suit_the_other_settings(trainer, changes, expected):
     s = trainer(**changes).s
     assert (s.score_every, s.lam, s.kl_weights) == expected
+
+
+@pytest.mark.parametrize(
+    "changes, weight",
+    [
+        ({}, 0),
+        (dict(recall_weight=0.3), 0.3),
+        (dict(score_every=0), 0.2),
+        (dict(score_every=0, recall_weight=0), 0),
+        (dict(algo="grpo", group_size=2), 0.2),
+        (dict(preset="neutral"), 1),
+    ],
+)
+def test_the_recall_loss_steps_in_where_there_is_no_early_credit(trainer, changes, weight):
+    assert trainer(**changes).s.recall_weight == weight
 
 
 def test_the_defaults_suit_a_reward_function_with_tasks_of_its_own(trainer, tmp_path):
