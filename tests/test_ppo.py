@@ -174,3 +174,14 @@ def test_each_epoch_visits_every_row_in_a_new_order():
     generator = torch.Generator().manual_seed(0)
     ppo.update(forward, torch.optim.SGD([weight]), x, x, x, x, x, minibatch_size=4, epochs=2, generator=generator)
     assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10)) and seen[:10] != seen[10:]
+
+
+def test_the_update_keeps_no_graph_of_an_earlier_minibatch(monkeypatch):
+    weight, zeros, kept = torch.zeros(4, 1, requires_grad=True), torch.zeros(4, 1), []
+    monkeypatch.setattr(ppo, "summarize", kept.extend)
+
+    def forward(rows):
+        return weight[rows], weight[rows], weight.square().sum()
+
+    ppo.update(forward, torch.optim.SGD([weight], 0.1), zeros, zeros, zeros + 1, zeros, zeros + 1, minibatch_size=2)
+    assert len(kept) == 2 and not any(x.requires_grad for metrics in kept for x in metrics.values())
