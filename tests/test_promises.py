@@ -110,13 +110,14 @@ def test_one_more_draw_in_the_rollout_repeats_no_noise(trainer):
     assert len(torch.cat(seen).unique()) == 1 + 12 * 6
 
 
-def test_a_copy_of_the_released_train_py_still_trains_alike(parts, monkeypatch):
+@pytest.mark.parametrize("recall_weight", [0, 0.2])
+def test_a_copy_of_the_released_train_py_still_trains_alike(parts, monkeypatch, recall_weight):
     monkeypatch.setitem(sys.modules, "theirs", theirs := types.ModuleType("theirs"))
     exec((ROOT / "tests/release_2/train.py.txt").read_text("utf-8"), vars(theirs))
-    settings = train.Settings(**parts | dict(minibatch_size=2, task_tokens=[4, 6, 5]))
+    settings = train.Settings(**parts | dict(minibatch_size=2, task_tokens=[4, 6, 5], recall_weight=recall_weight))
     old, new = theirs.load(settings)[0], train.load(settings)[0]
     for step in (1, 2):
-        assert old.step(step)[1] == pytest.approx(new.step(step)[1], abs=1e-3, nan_ok=True)
+        assert old.step(step)[1] == pytest.approx(new.step(step)[1], abs=1e-3, nan_ok=not recall_weight)
     assert old.evaluate("after")["figures"]["neutral"] == pytest.approx(
         new.evaluate("after")["figures"]["neutral"], 1e-3
     )
