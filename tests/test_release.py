@@ -1,14 +1,16 @@
 """What each release promised: its run folders open, and its names and presets stay.
 
-`release_1/` was written by commit 6ffcf8d, and `release_2/` by 964eb72 from the same tiny models. Each holds a run that
-finished, the same run stopped after step 2 of 4, the names and parameters of its modules (`*` marks a keyword,
-`=` a default, `...` any number), and what its presets resolve to.
+`release_1/` was written by commit 6ffcf8d, `release_2/` by 964eb72 and `release_3/` by 769c8bc, from the same tiny
+models. Each holds a run that finished, the same run stopped after step 2 of 4, the names and parameters of its modules
+(`*` marks a keyword, `=` a default, `...` any number), and what its presets resolve to. The third also has the flags of
+every script.
 """
 
+import argparse
 import functools
-import importlib
 import inspect
 import json
+import pkgutil
 import shutil
 
 import pytest
@@ -21,7 +23,7 @@ import plot
 import train
 
 
-@pytest.fixture(params=["release_1", "release_2"])
+@pytest.fixture(params=["release_1", "release_2", "release_3"])
 def release(request, tmp_path, monkeypatch):
     folder = shutil.copytree(ROOT / "tests" / request.param, tmp_path / "release")
     runs = shutil.ignore_patterns("stopped", "finished", "names.json", "presets.json")
@@ -32,7 +34,8 @@ def release(request, tmp_path, monkeypatch):
 
 def assert_same_run(resumed, finished):
     for ours, theirs in zip(metrics_of(resumed), metrics_of(finished), strict=True):
-        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+        for name, value in theirs.items():
+            assert ours[name] == (None if value is None else pytest.approx(value, rel=1e-3, abs=1e-4)), name
     ours, theirs = (load_file(folder / "model/model.safetensors") for folder in (resumed, finished))
     assert ours.keys() == theirs.keys()
     # Another processor rounds differently. A single wrong step moves the average weight by about 1e-4.
@@ -72,10 +75,8 @@ def test_both_runs_are_plotted(release, monkeypatch):
 
 
 def test_every_name_and_signature_still_works(release):
-    importlib.import_module("run.labels")
     for path, parameters in read_json(release / "names.json").items():
-        module, *names = path.split(".")
-        found = functools.reduce(getattr, names, importlib.import_module(module))
+        found = pkgutil.resolve_name(path)
         if parameters is None or "..." in parameters:
             continue
         signature, old = inspect.signature(found), parameters.split()
@@ -88,14 +89,27 @@ def test_every_name_and_signature_still_works(release):
         assert list(signature.bind_partial(*positional).arguments) == positional, path
 
 
-@pytest.mark.parametrize("preset", ["notebook", "neutral"])
-def test_a_preset_keeps_its_settings(release, preset):
-    settings = train.parse(["--preset", preset])
-    for name, value in read_json(release / "presets.json")[preset].items():
-        if (preset, name) == ("notebook", "raw_rewards"):  # a fault of release 2: the notebook centres nothing
-            continue
-        value = tuple(value) if isinstance(value, list) else float(value) if value == "inf" else value
-        assert getattr(settings, name) == value, name
+@pytest.mark.parametrize("path, flags", read_json(ROOT / "tests/release_3/flags.json").items(), ids=lambda x: x[:24])
+def test_every_script_keeps_its_flags_and_requires_no_more(script, monkeypatch, path, flags):
+    def stop(parser, *args):
+        raise SystemExit(parser)
+
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", stop)
+    with pytest.raises(SystemExit) as stopped:
+        script(path)
+    actions = {name: x for x in stopped.value.code._actions for name in x.option_strings or [x.dest]}
+    assert {flag.strip("=") for flag in flags.split()} <= actions.keys()
+    assert {name for name, action in actions.items() if action.required} <= set(flags.split())
+
+
+def test_a_preset_keeps_its_settings(release, request):
+    for preset, values in read_json(release / "presets.json").items():
+        settings = train.parse(["--preset", preset])
+        if preset == "notebook" and "release_2" in request.node.name:  # its fault: the notebook centres nothing
+            del values["raw_rewards"]
+        for name, value in values.items():
+            value = tuple(value) if isinstance(value, list) else float(value) if value == "inf" else value
+            assert getattr(settings, name) == value, (preset, name)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +140,7 @@ def test_a_setting_that_an_old_config_lacks_takes_the_old_behaviour(release, mon
     assert_same_run(release / "stopped", release / "finished")
 
 
-@pytest.mark.parametrize("release", ["release_2"], indirect=True)
+@pytest.mark.parametrize("release", ["release_2", "release_3"], indirect=True)
 @pytest.mark.parametrize("name", ["model", "reward_model"])
 def test_a_model_may_have_moved_if_its_weights_are_the_same(release, no_pictures, name):
     flag = "--" + name.replace("_", "-")
