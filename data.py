@@ -31,9 +31,11 @@ MAX_BYTES = 10**9
 
 def make_prompts(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, *, tokens: int) -> Iterator[Tokens]:
     """The first `tokens` tokens of each text, after a space, which will separate it from the control."""
-    openings = (" " + text[: 32 * (tokens + 1)] for text in texts)  # no need to tokenize a whole review
+    characters = 32 * (tokens + 1)  # far more than those tokens need, and far less than a whole review
+    openings = (" " + text[:characters] for text in texts)
     while chunk := list(itertools.islice(openings, 1000)):
-        yield from (ids[:tokens] for ids in tokenizer(chunk, add_special_tokens=False, verbose=False).input_ids if ids)
+        encoded = tokenizer(chunk, add_special_tokens=False, verbose=False)
+        yield from (ids[:tokens] for ids in encoded.input_ids if ids)
 
 
 def split_prompts(
@@ -46,8 +48,9 @@ def split_prompts(
         advice = "the texts open alike, so raise --prompt-tokens" if prompts[1:] else "add texts, or lower --min-chars"
         raise Refusal(f"--data gives {len(distinct)} distinct prompts, and at least 2 are needed: {advice}")
     shuffled = sorted(distinct, key=lambda text: hashlib.sha256(text.encode()).digest())
-    count = min(held_out, max(1, len(distinct) // 5))
-    held = {text: distinct[text] for text in shuffled[:count]}
+    a_fifth = max(1, len(distinct) // 5)
+    held_texts = shuffled[: min(held_out, a_fifth)]
+    held = {text: distinct[text] for text in held_texts}
     training = [prompt for text, prompt in zip(texts, prompts, strict=True) if text not in held]
     return training, list(held.values())
 
@@ -58,31 +61,49 @@ def draw_batch(
     """A step's episodes. Tasks take turns, and each episode comes `group_size` times in a row."""
     groups = size // group_size
     drawn = random.Random(f"{seed} {step}").choices(prompts, k=groups)
-    return [((step * groups + i) % tasks, prompt) for i, prompt in enumerate(drawn) for _ in range(group_size)]
+    episodes = []
+    for turn, prompt in enumerate(drawn, start=step * groups):
+        task = turn % tasks
+        episodes += [(task, prompt)] * group_size
+    return episodes
 
 
 def encode_control(task: str | None, tokenizer: PreTrainedTokenizerBase) -> Tokens:
     """What stands before a prompt: the tokenizer's start token if it adds one, then `[task]` as ordinary text."""
-    whole = tokenizer.encode("a")
-    start = whole[: whole.index(tokenizer.encode("a", add_special_tokens=False)[0])]
-    return start + (tokenizer.encode(f"[{task}]", add_special_tokens=False) if task else [])
+    with_special_tokens = tokenizer.encode("a")
+    first_ordinary_token = tokenizer.encode("a", add_special_tokens=False)[0]
+    start = with_special_tokens[: with_special_tokens.index(first_ordinary_token)]
+    if not task:
+        return start
+    return start + tokenizer.encode(f"[{task}]", add_special_tokens=False)
 
 
 def make_queries(episodes: list[Episode], controls: list[Tokens]) -> Tensor:
     """Control + prompt, (batch, query). Padding is -1, on the left, so that all responses start in one column."""
     queries = [controls[task] + prompt for task, prompt in episodes]
     width = max(map(len, queries))
-    return torch.tensor([[-1] * (width - len(query)) + query for query in queries])
+    padded = [[-1] * (width - len(query)) + query for query in queries]
+    return torch.tensor(padded)
+
+
+def first_tokens(response: Tokens, length: int) -> Tokens:
+    """The first `length` tokens of a response, without its padding."""
+    return [token for token in response[:length] if token >= 0]
 
 
 def decode(
     prompts: list[Tokens], responses: list[Tokens], tokenizer: PreTrainedTokenizerBase
 ) -> tuple[list[str], list[str]]:
     """Prompts and responses as text, decoded together, since a character's bytes may span the two."""
-    wholes = tokenizer.batch_decode([p + r for p, r in zip(prompts, responses, strict=True)], skip_special_tokens=True)
-    alone = tokenizer.batch_decode(prompts, skip_special_tokens=True)
-    heads = [os.path.commonprefix(pair) for pair in zip(alone, wholes, strict=True)]
-    return heads, [whole[len(head) :] for head, whole in zip(heads, wholes, strict=True)]
+    joined = [prompt + response for prompt, response in zip(prompts, responses, strict=True)]
+    whole_texts = tokenizer.batch_decode(joined, skip_special_tokens=True)
+    lone_prompts = tokenizer.batch_decode(prompts, skip_special_tokens=True)
+    prompt_texts, response_texts = [], []
+    for whole_text, lone_prompt in zip(whole_texts, lone_prompts, strict=True):
+        prompt_text = os.path.commonprefix([whole_text, lone_prompt])  # without half a character at its end
+        prompt_texts.append(prompt_text)
+        response_texts.append(whole_text.removeprefix(prompt_text))
+    return prompt_texts, response_texts
 
 
 # The method ends here. The rest reads files and data sets, and is the command line.

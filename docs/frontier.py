@@ -4,6 +4,7 @@ python docs/frontier.py --pairs pairs.jsonl --learned runs/reward    draws front
 """
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +35,10 @@ class Judge:
 
     def __init__(self, trainer: train.Trainer, learned: str) -> None:
         self.trainer = trainer
-        as_in_training = reward.Classifier(learned, device=trainer.device, dtype=trainer.scorer.model.dtype)
-        self.scorers = {"classifier": trainer.scorer, "learned": as_in_training}
+        classifier = trainer.scorer
+        assert isinstance(classifier, reward.Classifier)
+        as_in_training = reward.Classifier(learned, device=trainer.device, dtype=classifier.model.dtype)
+        self.scorers = {"classifier": classifier, "learned": as_in_training}
 
     def sample(self, policy: model.Policy, samples: int = 1) -> tuple[dict[str, Tensor], list[str]]:
         """Figures of each response, (prompts, samples), and the last sample's texts."""
@@ -65,8 +68,8 @@ def draw(curves: dict[str, dict[Any, tuple[float, float]]], out: Path) -> None:
     for label, points in curves.items():
         (line,) = panel.plot(*zip(*points.values(), strict=True), "o--" if "classifier" in label else "o-", label=label)
         for strength, point in points.items():
-            style: Any = dict(xytext=(4, -11), textcoords="offset points", size=8, color=line.get_color())
-            panel.annotate(f"{strength:g}", point, **style)
+            text = f"{strength:g}"
+            panel.annotate(text, point, xytext=(4, -11), textcoords="offset points", size=8, color=line.get_color())
     panel.set(xlabel="KL from the original model", ylabel="the classifier's reward, held out")
     panel.legend(loc="lower right")
     figure.savefig(out)
@@ -86,9 +89,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.out.suffix != ".png" or not args.out.parent.is_dir():
         raise run.Refusal(f"--out {args.out} must be a .png in a folder that exists")
-    shared: Any = {name: getattr(args, name) for name in ("model", "reward_model", "data", "steps", "seed")}
-    start, _ = train.load(train.Settings(preset="plain", **shared))
-    shared |= dict(preset="plain", model=start.s.model, reward_model=start.s.reward_model, data=start.s.data)
+    asked = train.Settings(preset="plain", model=args.model, reward_model=args.reward_model, data=args.data)
+    start, _ = train.load(replace(asked, steps=args.steps, seed=args.seed))
     judge = run.Sources({}).load("learned", args.learned, lambda name: Judge(start, name))
     pairs, _ = split(read_pairs(args.pairs, length=lambda p, r: len(start.tokenizer.encode(p + r)), limit=256))
     curves: dict[str, dict[Any, tuple[float, float]]] = {}
@@ -103,7 +105,7 @@ def main() -> None:
     for words, scorer in {"the classifier": start.s.reward_model, "the learned reward": args.learned}.items():
         curve = curves[f"PPO on {words}"] = {}
         for kl_coef in STRENGTHS:
-            settings = train.Settings(**shared | dict(reward_model=scorer, kl_coef=kl_coef, decay_share=0.5))
+            settings = replace(start.s, reward_model=scorer, kl_coef=kl_coef, decay_share=0.5)
             trainer, _ = train.load(settings)
             for step in range(1, args.steps + 1):
                 trainer.step(step)
@@ -111,13 +113,13 @@ def main() -> None:
 
     curve = curves["DPO"] = {}
     for beta in STRENGTHS:
-        policy = model.Policy(model.load_lm(shared["model"])[0], critic=False).to(start.device)
+        policy = model.Policy(model.load_lm(str(start.s.model))[0], critic=False).to(start.device)
         shuffled = [pairs[i] for i in torch.randperm(len(pairs))]
         dpo.fit(policy, start.tokenizer, shuffled, beta=beta, lr=dpo.parser.get_default("lr"), size=16)
         curve[beta] = judge.point(f"DPO, {beta}", policy)
     draw(curves, args.out)
 
-    trainer, _ = train.load(train.Settings(**shared | dict(reward_model=args.learned, kl_coef=0)))
+    trainer, _ = train.load(replace(start.s, reward_model=args.learned, kl_coef=0))
     for step in range(1, args.steps + 1):
         trainer.step(step)
         if step in (4, 8, 16, args.steps):

@@ -24,11 +24,13 @@ from saving import new_folder
 import data
 import model
 import ppo
+import reward
 import run
 from run.labels import Example, read_labelled
 
 BATCH_SIZE, WARMUP_STEPS, HELD_OUT = 16, 8, 500
 OPENING_TOKENS = 40  # PPO only ever asks for the beginning of a text
+CLASSIFIER_TOKENS = 256  # of a text, at most
 SMALLEST_CLASS = 5  # distinct texts. A rarer label is most likely a slip
 LONGEST = 10_000  # characters of a text that are kept: more than either model reads
 SHORT = 700  # characters. A short text is cheap, and holds its verdict in few words
@@ -52,11 +54,12 @@ def tune_lm(policy: model.Policy, tokenizer: Any, examples: list[Example], steps
     """Next-token prediction on the openings of the texts. It sees no labels and no controls."""
     start = data.encode_control(None, tokenizer)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    length = min(OPENING_TOKENS, reward.length_limit(policy.lm, tokenizer))
 
     def loss_of(batch: list[Example]) -> Tensor:
-        openings = data.make_prompts([text for text, _ in batch], tokenizer, tokens=OPENING_TOKENS)
+        openings = data.make_prompts([text for text, _ in batch], tokenizer, tokens=length)
         # As in use: after the start token, if there is one. The end token is seen only if the text does end.
-        padded = [(start + ids + end + [-1] * OPENING_TOKENS)[:OPENING_TOKENS] for ids in openings]
+        padded = [(start + ids + end + [-1] * length)[:length] for ids in openings]
         tokens = torch.tensor(padded, device=policy.mean.device)
         logprobs, _ = policy(tokens[:, :1], tokens[:, 1:].clamp(min=0))
         return -ppo.masked_mean(logprobs, tokens[:, 1:] >= 0)
@@ -74,10 +77,11 @@ def tune_lm(policy: model.Policy, tokenizer: Any, examples: list[Example], steps
 
 def tune_classifier(classifier: Any, tokenizer: Any, examples: list[Example], steps: int, *, bf16: bool) -> None:
     """Cross-entropy on whole short texts."""
+    length = min(CLASSIFIER_TOKENS, reward.length_limit(classifier, tokenizer))
 
     def logits_of(batch: list[Example]) -> tuple[Tensor, Tensor]:
         texts, labels = zip(*batch, strict=True)
-        inputs = tokenizer(list(texts), padding=True, truncation=True, max_length=256, return_tensors="pt")
+        inputs = tokenizer(list(texts), padding=True, truncation=True, max_length=length, return_tensors="pt")
         with torch.autocast(classifier.device.type, torch.bfloat16, enabled=bf16):
             logits = classifier(**inputs.to(classifier.device)).logits
         return logits.float(), torch.tensor(labels, device=classifier.device)
@@ -192,10 +196,17 @@ def parse() -> argparse.Namespace:
 
 def load_encoder(name: str, classes: list[str]) -> tuple[Any, Any]:
     """A pretrained encoder under a new head."""
-    labels: Any = dict(id2label=dict(enumerate(classes)), label2id={label: i for i, label in enumerate(classes)})
-    auto = transformers.AutoModelForSequenceClassification
-    # Without use_kernels=False, `train()` on CUDA would fetch kernels from the hub.
-    classifier = auto.from_pretrained(name, dtype="float32", ignore_mismatched_sizes=True, use_kernels=False, **labels)
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(
+        name,
+        dtype="float32",
+        # Nothing of the checkpoint's own head may stay: not its labels, nor that they were multi-label or regression.
+        id2label=dict(enumerate(classes)),
+        label2id={label: number for number, label in enumerate(classes)},
+        problem_type="single_label_classification",
+        ignore_mismatched_sizes=True,
+        use_kernels=False,  # or `train()` on CUDA would fetch kernels from the hub
+    )
+    vars(classifier.config).pop("function_to_apply", None)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     if tokenizer.pad_token is None:
         raise run.Refusal(f"--encoder {name} has no pad token: choose an encoder such as BERT")
@@ -219,7 +230,8 @@ def main() -> None:
     with new_folder(args.out) as folder:
         policy = model.Policy(lm, bf16=bf16).to(device)
         tune_lm(policy, tokenizer, examples, args.lm_steps)
-        policy.export(folder / "lm", tokenizer, tokens=OPENING_TOKENS, stop_at=model.end_tokens(lm, tokenizer))
+        tokens = min(OPENING_TOKENS, reward.length_limit(lm, tokenizer) // 2)  # which leaves room for a prompt
+        policy.export(folder / "lm", tokenizer, tokens=tokens, stop_at=model.end_tokens(lm, tokenizer))
 
         tune_classifier(classifier.to(device), its_tokenizer, examples, args.classifier_steps, bf16=bf16)
         if len(classes) == 2 and not args.no_rescale:

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 
 from run.errors import Refusal
 from run.folder import read_config
-from run.settings import OLD_BEHAVIOUR, PRESETS, Implied, Settings, Weights, flag, plain
+from run.implied import Implied, Weights, marked
+from run.settings import OLD_BEHAVIOUR, PRESETS, Settings, flag, plain
 from run.sources import absolute
 
 DESCRIPTION = "Teach a language model to continue a review as [negative], [neutral] or [positive], by PPO."
@@ -53,7 +54,9 @@ def saved_settings(settings: type, given: dict[str, Any]) -> dict[str, Any]:
 def over_saved_settings(s: Settings) -> Settings:
     """For `Settings(resume=RUN)` from Python: whatever is left at its default comes from the run."""
     defaults = {field.name: field.default for field in dataclasses.fields(s)} | PRESETS.get(s.preset or "", {})
-    given = {name: x for name, x in vars(s).items() if x != defaults[name] and not isinstance(x, Implied | Weights)}
+    changed = {name: x for name, x in vars(s).items() if x != defaults[name]}
+    given = {name: x for name, x in changed.items() if not isinstance(marked(x), Implied | Weights)}
+    given.pop("out", None)  # where the run began. It goes on in `resume`, to which it may have moved
     function = {"reward": given.pop("reward")} if callable(s.reward) else {}  # no file can hold it
     return Settings(**saved_settings(Settings, given) | function)
 
@@ -65,8 +68,12 @@ class Parser(argparse.ArgumentParser):
 
 def parse_flags(settings: type, argv: list[str] | None, *, description: str | None) -> dict[str, Any]:
     """The settings that were given as flags. Names, types and help come from the dataclass."""
-    style: Any = dict(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
-    parser = Parser(description=description, argument_default=argparse.SUPPRESS, **style)
+    parser = Parser(
+        description=description,
+        argument_default=argparse.SUPPRESS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
     for field in dataclasses.fields(settings):
         kind = typing.get_type_hints(settings)[field.name]
         kind = typing.get_args(kind)[0] if type(None) in typing.get_args(kind) else kind  # X | None

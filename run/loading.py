@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -36,14 +36,14 @@ def load(s: Settings, make_trainer: Callable[..., T]) -> tuple[T, dict[str, Any]
     if isinstance(scorer, reward.Classifier):
         weights["reward_model"] = fingerprint(scorer.model)
     if s.resume:  # it goes on as it began
-        trainer: Any = make_trainer(s, lm, tokenizer, scorer, prompts)
+        trainer = make_trainer(s, lm, tokenizer, scorer, prompts)
     else:  # will plain transformers, given the export and plain text, do what training did?
         check_tokens(s, lm, tokenizer, prompts)
         expected = plain_logprobs(lm, tokenizer)
         trainer = make_trainer(s, lm, tokenizer, scorer, prompts)
         check_probabilities(trainer, expected)
     if s.reference:  # without its output layer, whose centring rounds differently from machine to machine
-        weights["reference"] = fingerprint(trainer.reference.lm.base_model)
+        weights["reference"] = fingerprint(cast(Any, trainer).reference.lm.base_model)
 
     config = vars(s) | {"replacements": sources.replacements, "weights_sha256": weights}
     config["prompts_sha256"] = hashlib.sha256(repr(prompts).encode()).hexdigest()

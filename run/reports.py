@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase
 
 import data
 import ppo
@@ -22,7 +23,7 @@ class Trainer(Protocol):
     """What a report needs of `train.Trainer`."""
 
     s: Settings
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     prompts: list[data.Tokens]
     held_out: list[data.Tokens]
     kl_coef: float
@@ -40,10 +41,12 @@ def measure(trainer: Trainer, batch: Batch, returns: Tensor, losses: dict[str, f
     s, metrics = trainer.s, {}
     for number, task in enumerate(s.tasks):
         own = batch.tasks == number
-        metrics[f"reward/{task}"] = batch.scores[own, -1].mean().item()
+        mean_reward = batch.scores[own, -1].mean().item()
+        kl = batch.kl[own].mean().item()
+        metrics[f"reward/{task}"] = mean_reward
         metrics[f"hit_rate/{task}"] = batch.hits[own].mean().item()
-        metrics[f"kl/{task}"] = batch.kl[own].mean().item()
-        metrics[f"objective/{task}"] = objective(trainer, number, metrics[f"reward/{task}"], metrics[f"kl/{task}"])
+        metrics[f"kl/{task}"] = kl
+        metrics[f"objective/{task}"] = objective(trainer, number, mean_reward, kl)
     metrics |= losses
     weighted_recall = metrics.pop("recall_loss" if "recall_loss" in losses else "extra_loss", math.nan)
     metrics |= {
@@ -62,7 +65,8 @@ def measure(trainer: Trainer, batch: Batch, returns: Tensor, losses: dict[str, f
 
 def objective(trainer: Trainer, task: int, mean_reward: float, kl: float) -> float:
     """What PPO maximizes."""
-    return mean_reward - trainer.kl_coef * (trainer.s.kl_weights[task] if trainer.s.kl_weights else 1) * kl
+    weight = trainer.s.kl_weights[task] if trainer.s.kl_weights else 1
+    return mean_reward - trainer.kl_coef * weight * kl
 
 
 def evaluate(trainer: Trainer, phase: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Every setting, with its default, its help and its limits."""
+"""Every setting, with its default, its help and its limits; the presets; and the settings that follow from others."""
 
 import functools
 import inspect
@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from reward import TASKS
 from run.errors import Refusal
+from run.implied import Implied, Weights, marked, unmarked, weights
 
 # Each default, and what replaces it when it can't be downloaded. A name that the user gave is never replaced.
 DEFAULTS = {
@@ -17,50 +17,88 @@ DEFAULTS = {
     "reward_model": ("lvwerra/distilbert-imdb", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
     "data": ("stanfordnlp/imdb", "prompts.txt"),
 }
-# The recipe of format 1, on which the presets are built.
-FIRST_RECIPE: dict[str, Any] = (
-    dict(steps=64, batch_size=64, minibatch_size=32, ppo_epochs=1)
-    | dict(lr=1e-4, head_lr=3e-3, warmup_steps=3, decay_share=0.5)
-    | dict(kl_coef=0.17, kl_weights=None, lam=0.8, recall_weight=1.0)
-)
-# What fills the gaps in an old config.json, so that a run resumes as it began.
-OLD_BEHAVIOUR = FIRST_RECIPE | dict(raw_rewards=True)
-
-
-class Implied(float):
-    """A number that follows from other settings. Unlike a given one, `dataclasses.replace` works it out anew."""
-
-
-class Weights(tuple[float, ...]):
-    """A weight for each task, which follows the task's name wherever --tasks puts it."""
-
-    by_name: dict[str, float] = {}
-
-
-def weights(tasks: tuple[str, ...] = TASKS, /, **by_name: float) -> Weights:
-    in_order = Weights(by_name.get(task.lower(), 1.0) for task in tasks)
-    in_order.by_name = by_name
-    return in_order
-
-
-TEXTBOOK = OLD_BEHAVIOUR | dict(recall_weight=0.0, score_every=0, lam=0.95, warmup_steps=0, decay_share=0.0)
 PRESETS: dict[str, dict[str, Any]] = {
-    "plain": TEXTBOOK
-    | dict(tasks=("positive",), no_control=True, kl_coef=0.1)
-    | dict(steps=12, batch_size=32, minibatch_size=16, response_tokens=16),  # the sizes of examples/minimal.py
-    "notebook": TEXTBOOK
-    | dict(min_chars=500, max_prompts=20480)
-    | dict(steps=160, batch_size=256, ppo_epochs=4)
-    | dict(lr=1.41e-5, kl_coef=0.2, kl_target=6.0, value_clip=0.2),
-    "neutral": FIRST_RECIPE
-    | dict(steps=100, decay_share=0.3)
-    | dict(kl_weights=weights(neutral=0.25), task_weights=weights(negative=0.5, neutral=2.0, positive=0.5)),
+    # Textbook PPO on one task, at the sizes of examples/minimal.py.
+    "plain": dict(
+        tasks=("positive",),
+        no_control=True,
+        response_tokens=16,
+        score_every=0,
+        raw_rewards=True,
+        kl_coef=0.1,
+        kl_weights=None,
+        lam=0.95,
+        steps=12,
+        batch_size=32,
+        minibatch_size=16,
+        ppo_epochs=1,
+        lr=1e-4,
+        head_lr=3e-3,
+        warmup_steps=0,
+        decay_share=0.0,
+        recall_weight=0.0,
+    ),
+    # The settings of TRL's gpt2-sentiment-control notebook.
+    "notebook": dict(
+        min_chars=500,
+        max_prompts=20480,
+        score_every=0,
+        raw_rewards=True,
+        kl_coef=0.2,
+        kl_weights=None,
+        kl_target=6.0,
+        lam=0.95,
+        steps=160,
+        batch_size=256,
+        minibatch_size=32,
+        ppo_epochs=4,
+        lr=1.41e-5,
+        head_lr=3e-3,
+        warmup_steps=0,
+        decay_share=0.0,
+        value_clip=0.2,
+        recall_weight=0.0,
+    ),
+    # A long run that favours the neutral task.
+    "neutral": dict(
+        kl_coef=0.17,
+        kl_weights=unmarked(weights(neutral=0.25)),
+        task_weights=unmarked(weights(negative=0.5, neutral=2.0, positive=0.5)),
+        lam=0.8,
+        steps=100,
+        batch_size=64,
+        minibatch_size=32,
+        ppo_epochs=1,
+        lr=1e-4,
+        head_lr=3e-3,
+        warmup_steps=3,
+        decay_share=0.3,
+        recall_weight=1.0,
+    ),
 }
+# The defaults of the first release. They fill the gaps in an old config.json, so that a run resumes as it began.
+FIRST_RECIPE: dict[str, Any] = dict(
+    kl_coef=0.17,
+    kl_weights=None,
+    lam=0.8,
+    steps=64,
+    batch_size=64,
+    minibatch_size=32,
+    ppo_epochs=1,
+    lr=1e-4,
+    head_lr=3e-3,
+    warmup_steps=3,
+    decay_share=0.5,
+    recall_weight=1.0,
+)
+OLD_BEHAVIOUR = FIRST_RECIPE | dict(raw_rewards=True)
+# A released name, for presets of your own: what turns the old behaviour into textbook PPO.
+TEXTBOOK = OLD_BEHAVIOUR | dict(recall_weight=0.0, score_every=0, lam=0.95, warmup_steps=0, decay_share=0.0)
 
 
 def setting(default: Any, text: str, **rules: Any) -> Any:
     """A field with its help and its rules: `choices`, or the bounds `least`, `above` and `most`."""
-    return field(default=default, metadata={"help": text, **rules})
+    return field(default=unmarked(default), metadata={"help": text, **rules})
 
 
 def with_presets(settings: type[Any]) -> Any:
@@ -149,9 +187,9 @@ class Settings:
     reference: str | None = setting(None, "the frozen model that KL is measured from (default: --model)")
 
     def __post_init__(self) -> None:
-        for name, value in following(self, classifier=not self.reward).items():
-            if name != "score_every":  # it stays open for the trainer, which may be handed another scorer
-                object.__setattr__(self, name, value)
+        worked_out = following(self, classifier=not self.reward)
+        del worked_out["score_every"]  # it stays open for the trainer, which may be handed another scorer
+        self.__setstate__(vars(self) | worked_out)
         for f in fields(self):
             check_setting(f.name, getattr(self, f.name), f.metadata)
         tasks = len(self.tasks)
@@ -173,20 +211,32 @@ class Settings:
         if self.kl_target and self.batch_size >= 5 * self.kl_horizon:
             raise Refusal("--kl-horizon must exceed a fifth of --batch-size")
 
+    # A copy or a pickle remembers which settings were worked out.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: marked(value) for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: unmarked(value) for name, value in state.items()})
+
 
 def following(s: Settings, *, classifier: bool) -> dict[str, Any]:
     """Every setting that follows from others, unless it was given. `classifier` says what kind of scorer there is."""
-    every = s.score_every
-    if every is None:  # only a classifier is known to make sense of half a response, and GRPO has no use for that
-        every = 0 if not classifier or s.algo == "grpo" else 4 if s.preset == "neutral" else 2
+    if s.score_every is not None:
+        every = s.score_every
+    elif not classifier or s.algo == "grpo":  # only a classifier can score half a response, and GRPO has no use for it
+        every = 0
+    else:
+        every = 4 if s.preset == "neutral" else 2
     values: dict[str, Any] = {"score_every": every}
-    if isinstance(s.lam, Implied):  # the rarer the score, the further back it must reach
+    if isinstance(marked(s.lam), Implied):  # the rarer the score, the further back it must reach
         values["lam"] = Implied({1: 0.3, 2: 0.5}.get(every, 0.8))
-    if isinstance(s.recall_weight, Implied):  # early credit teaches the controls without its help
+    if isinstance(marked(s.recall_weight), Implied):  # early credit teaches the controls without its help
         values["recall_weight"] = Implied(0 if every else 0.2)
     for name in ("kl_weights", "task_weights"):
-        if by_name := getattr(getattr(s, name), "by_name", None):
-            values[name] = weights(s.tasks, **by_name)
+        mark = marked(getattr(s, name))
+        if isinstance(mark, Weights) and mark.by_name:
+            values[name] = weights(s.tasks, **mark.by_name)
     return values
 
 

@@ -86,11 +86,11 @@ def test_another_kl_estimator(solved):
     assert t.step(1)[1]["updates"] == 2
 
 
-def test_your_own_reward(solved):
+def test_your_own_reward(solved, trainer):
     _, t = solved("Your own reward")
     episodes = [(2, t.tokenizer.encode(" This"))] * 2
     responses = [t.tokenizer.encode(" film was good"), t.tokenizer.encode(" plot was good")]
-    bonus = t.score(episodes, responses, 0)[0] - train.Trainer.score(t, episodes, responses, 0)[0]
+    bonus = t.score(episodes, responses, 0)[0] - trainer().score(episodes, responses, 0)[0]
     assert_close(bonus, tensor([[1.0], [0.0]]))
     assert t.step(1)[1]["updates"] == 2
 
