@@ -36,10 +36,12 @@ def alone(name, folder, *args):
     return result.stdout.split("\n")[:-1]
 
 
+@pytest.mark.processes
 def test_data(printed):
     assert printed("data.py") == [" " + text for text in TEXTS[:20]]
 
 
+@pytest.mark.processes
 def test_model(printed):
     lines = printed("model.py")
     assert [line.partition(" This film")[0] for line in lines] == ["[negative]", "[neutral]", "[positive]"]
@@ -55,16 +57,19 @@ def test_line_breaks_and_terminal_codes_are_printed_as_escapes(monkeypatch, caps
         assert [shown in line for line in capsys.readouterr().out.splitlines()] == [True] * count
 
 
+@pytest.mark.processes
 def test_reward(printed):
     lines = printed("reward.py")
     negative, neutral, positive = (float(line.split()[1]) for line in lines)
     assert negative == -positive != 0 and neutral == pytest.approx(4 - 2 * abs(positive), abs=1e-3)
 
 
+@pytest.mark.processes
 def test_ppo(printed):
     assert [float(line.split()[-1]) for line in printed("ppo.py")] == pytest.approx([0.731] * 4, abs=0.02)
 
 
+@pytest.mark.processes
 def test_plot_without_torch(tmp_path, finished):
     shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("*.png"))
     (tmp_path / "torch.py").write_text("raise ImportError")
@@ -94,6 +99,7 @@ def test_every_package_that_we_import_is_required():
     assert imports_of(*code) - local - sys.stdlib_module_names == required - {"setuptools"}
 
 
+@pytest.mark.processes
 def test_the_installed_command_trains_from_any_folder(tmp_path, flags):
     source, prefix, elsewhere = (tmp_path / name for name in ("source", "prefix", "elsewhere"))
     (source / "runs").mkdir(parents=True)

@@ -5,7 +5,8 @@ import runpy
 
 import pytest
 import torch
-from conftest import ROOT, save_classifier
+from conftest import ROOT, read_json, save_classifier
+from matplotlib.figure import Figure
 
 import train
 
@@ -47,3 +48,15 @@ def test_a_run_whose_classifier_was_since_replaced_is_refused(script, flags, tmp
     save_classifier(tmp_path / "judge", logits=[0.0, 1.0])
     with pytest.raises(SystemExit, match="other weights than .*judge"):
         script(SCRIPT, tmp_path / "run", "--out", tmp_path / "a.png")
+
+
+def test_the_picture_shows_what_was_printed_and_what_the_run_measured(script, finished, tmp_path, monkeypatch, capsys):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda self, out: figures.append(self))
+    script(SCRIPT, finished, "--samples", 2, "--out", tmp_path / "a.png")
+    printed = capsys.readouterr().out
+    for panel, (task, after) in zip(figures[0].axes, read_json(finished / "eval.json")["after"].items(), strict=True):
+        best, _, end = (line.get_xydata().tolist() for line in panel.lines)
+        assert end == [[after["kl"], after["hit_rate"]]]
+        assert best[1][0] == example["kl_bound"](2) and f"{task} {best[1][1]:.0%}" in printed
+        assert 0 <= best[0][1] <= best[1][1] <= 1

@@ -162,3 +162,10 @@ def test_a_query_is_what_the_plain_tokenizer_makes_of_its_text(bos):
 def test_the_built_in_openings_are_distinct():
     openings = list(data.read_texts(str(ROOT / "prompts.txt")))
     assert len({tuple(text.split()[:5]) for text in openings}) == len(openings) > 950
+
+
+@pytest.mark.parametrize("delimiter", ",;")
+def test_a_valid_csv_is_read_as_the_standard_says(tmp_path, delimiter):
+    text = f"My score out of ten{delimiter}8\nA fine film"
+    (tmp_path / "a.csv").write_text(f'id{delimiter}text\n1{delimiter}"{text}"')
+    assert list(data.read_texts(str(tmp_path / "a.csv"))) == [text]

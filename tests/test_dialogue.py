@@ -121,3 +121,15 @@ def test_ctrl_c_and_a_full_disk_get_one_line(t5, parts, script, tmp_path, monkey
     with pytest.raises(SystemExit) as stop:
         script("examples/dialogue.py", "--model", t5, "--reward-model", parts["reward_model"], "--steps=0", "--turns=1")
     assert stop.value.code == code
+
+
+def test_training_never_hears_a_held_out_opening(t5, parts, tmp_path, monkeypatch):
+    calls, converse = [], dialogue.converse
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(dialogue, "TOKENS", 2)
+    monkeypatch.setattr(dialogue, "converse", lambda *args: calls.append(args) or converse(*args))
+    dialogue.main(["--model", t5, "--reward-model", parts["reward_model"], "--steps", "1", "--turns", "1"])
+    before, trained, after = (set(args[4]) for args in calls)
+    assert before == after and not trained & before
+    policy, frozen = calls[-1][:2]
+    assert not torch.equal(policy.shared.weight, frozen.shared.weight)

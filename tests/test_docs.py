@@ -68,6 +68,7 @@ def test_the_walkthrough_follows_an_episode(script, tmp_path, monkeypatch, capsy
         assert (reward, returns) == pytest.approx((0.1 * (reference - logprob), advantage + value), abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_ablation_gives_cheaper_steps_more_of_them(script, flags, tmp_path, no_pictures, capsys):
     script("docs/ablation.py", *flags(lr=1e-2), "--seeds", 1, "--cost", 1.5)
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[1:]]

@@ -117,6 +117,7 @@ def save_classifier(folder, name, **changes):
 
 
 @pytest.mark.parametrize("policy, classifier", list(zip(POLICIES, 2 * [*CLASSIFIERS], strict=False)))
+@pytest.mark.slow
 def test_the_export_is_the_trained_policy_or_the_run_is_refused(flags, tmp_path, no_pictures, policy, classifier):
     *recipe, cause = POLICIES[policy]
     lm = save(transformers.AutoModelForCausalLM, tmp_path / "lm", *recipe)

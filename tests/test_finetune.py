@@ -39,6 +39,7 @@ def finetune(parts, tmp_path, monkeypatch):
     return call
 
 
+@pytest.mark.slow
 def test_both_models_learn_and_train_takes_them(finetune, tmp_path, flags, capsys, monkeypatch, no_pictures):
     step = torch.optim.AdamW.step
 
@@ -213,3 +214,40 @@ def test_texts_of_one_length_make_batches_of_both_classes(finetune, tmp_path, mo
     monkeypatch.setattr(torch.nn.functional, "cross_entropy", record)
     finetune(table(tmp_path / "a.csv", [(f"text {n}", n % 2) for n in range(100, 200)]), "--classifier-steps", 4)
     assert classes_seen == [{0, 1}] * 4
+
+
+@pytest.mark.parametrize(
+    "quirk",
+    [
+        dict(problem_type="multi_label_classification"),
+        dict(problem_type="regression"),
+        dict(function_to_apply="sigmoid"),
+    ],
+    ids=str,
+)
+def test_nothing_stays_of_the_encoders_own_head(finetune, tmp_path, quirk):
+    encoder = save_classifier(tmp_path / "multi", labels=["a", "b", "c"])
+    (tmp_path / "multi/config.json").write_text(json.dumps(read_json(tmp_path / "multi/config.json") | quirk))
+    finetune(table(tmp_path / "a.csv", ROWS), "--encoder", encoder)
+    assert reward.Classifier(str(tmp_path / "out/classifier")).labels == ["negative", "positive"]
+
+
+def test_texts_are_cut_to_what_short_models_read(finetune, tmp_path):
+    encoder = save_classifier(tmp_path / "short", head=False)
+    config = transformers.AutoConfig.from_pretrained(encoder, max_position_embeddings=32)
+    transformers.BertModel(config).save_pretrained(encoder)
+    source = table(tmp_path / "a.csv", [(text + " film" * 50, label) for text, label in ROWS])
+    finetune(source, "--encoder", encoder, "--model", save_lm(tmp_path / "lm", n_positions=32))
+    assert read_json(tmp_path / "out/lm/generation_config.json")["max_new_tokens"] == 16
+
+
+def test_no_text_is_both_trained_on_and_measured(finetune, tmp_path, monkeypatch):
+    seen, forward = {True: set(), False: set()}, transformers.BertForSequenceClassification.forward
+
+    def record(self, input_ids, **inputs):
+        seen[self.training] |= {tuple(row[row > 0].tolist()) for row in input_ids}
+        return forward(self, input_ids, **inputs)
+
+    monkeypatch.setattr(transformers.BertForSequenceClassification, "forward", record)
+    finetune(table(tmp_path / "a.csv", ROWS), "--classifier-steps", 10)
+    assert seen[True] and seen[False] and not seen[True] & seen[False]

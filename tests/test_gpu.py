@@ -1,17 +1,19 @@
-"""Every path on a pretended GPU, and on a real one where there is one."""
+"""Every path on a mock GPU, and on a real one where there is one."""
 
 import contextlib
 import json
+import math
 
 import pytest
 import torch
 from conftest import ROOT, TEXTS, metrics_of, read_json, run_page, save_chat_lm, save_word_lm
-from fake_gpu import fake_gpu
+from mock_gpu import mock_gpu
 
 import train
 
+pytestmark = pytest.mark.slow
 REAL = torch.cuda.is_available() or torch.backends.mps.is_available()
-pretended = pytest.mark.skipif(REAL, reason="there is a real GPU")
+mocked = pytest.mark.skipif(REAL, reason="there is a real GPU")
 
 
 @pytest.fixture(params=["real"] if REAL else ["cuda", "mps"])
@@ -25,15 +27,15 @@ def gpu(request, tmp_path, monkeypatch):
             yield
             assert not torch.cuda.is_available() or torch.cuda.memory_stats()["allocation.all.allocated"] > before + 50
         else:
-            with fake_gpu(request.param, bf16=request.param == "cuda") as fake:
+            with mock_gpu(request.param, bf16=request.param == "cuda") as mock:
                 yield
-            assert fake.calls > 50
+            assert mock.calls > 50
 
     monkeypatch.chdir(tmp_path)
     return used
 
 
-@pretended
+@mocked
 @pytest.mark.parametrize(
     "mistake",
     [
@@ -45,30 +47,60 @@ def gpu(request, tmp_path, monkeypatch):
         lambda x: torch.nn.Linear(2, 2)(x),
     ],
 )
-def test_the_pretence_catches_mistakes(mistake):
-    with fake_gpu("mps"), pytest.raises((RuntimeError, TypeError), match="mps|MPS"):
+def test_the_mock_catches_mistakes(mistake):
+    with mock_gpu("mps"), pytest.raises((RuntimeError, TypeError), match="mps|MPS"):
         mistake(torch.ones(2, device="mps"))
 
 
-@pretended
+@mocked
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_a_whole_run_is_the_one_on_a_cpu(tmp_path, flags, finished, no_pictures, kind):
-    with fake_gpu(kind):
+    with mock_gpu(kind):
         train.main(flags(device=None, precision=None, out=tmp_path, save_every=1))
     assert read_json(tmp_path / "config.json")["device"] == kind
     assert metrics_of(tmp_path) == metrics_of(finished)
 
 
-@pretended
+@mocked
 def test_scoring_waits_no_more_often_for_more_prefixes(trainer):
     waits = []
     for every in (6, 1):
-        with fake_gpu() as fake:
+        with mock_gpu() as mock:
             t = trainer(device="cuda")
-            fake.waits.clear()
+            mock.waits.clear()
             t.score(t.episodes(1), [[5, 6, 7, 8, 9, 10]] * 12, every)
-        waits.append(sum(n for (file, _), n in fake.waits.items() if file in ("train.py", "reward.py")))
+        waits.append(sum(n for (file, _), n in mock.waits.items() if file in ("train.py", "reward.py")))
     assert 0 < waits[0] == waits[1]
+
+
+def test_a_gpu_step_matches_the_cpu(gpu, trainer):
+    on_the_cpu = trainer().step(1)[1]
+    with gpu():
+        on_the_gpu = trainer(device=None).step(1)[1]
+    assert [name for name, x in on_the_gpu.items() if math.isnan(x)] == ["recall_loss"]  # which is off
+    assert on_the_gpu == pytest.approx(on_the_cpu, abs=0.02, rel=0.02, nan_ok=True)
+
+
+def test_a_whole_run_on_a_gpu_in_its_own_precision(gpu, tmp_path, flags):
+    with gpu():
+        train.main(flags(device=None, precision=None, out="run", save_every=1))
+    assert read_json(tmp_path / "run/config.json")["device"] in ("cuda", "mps")
+    assert [row["updates"] for row in metrics_of(tmp_path / "run")] == [2, 2]
+
+
+def test_cuda_reports_no_wait_while_sampling(trainer):
+    real = torch.cuda.is_available()
+    with contextlib.nullcontext() if real else mock_gpu("cuda") as mock:
+        policy, noise = trainer(device="cuda").policy, torch.rand(2, 5, device="cuda")
+        queries = torch.ones(2, 3, dtype=torch.long, device="cuda")
+        waits = 0 if real else mock.waits.total()
+        set_mode = torch.cuda.set_sync_debug_mode if real else str
+        set_mode("error")
+        try:
+            assert policy.sample(queries, queries[:, 0], noise)[0].shape == (2, 5)
+        finally:
+            set_mode("default")
+        assert real or mock.waits.total() == waits
 
 
 def test_grpo_with_a_function_and_a_reference_stops_and_resumes(gpu, tmp_path, flags, parts, no_pictures, monkeypatch):

@@ -6,8 +6,11 @@ import shutil
 import threading
 
 import pytest
-from conftest import fails, read_json
+import torch
+from conftest import TEXTS, fails, read_json, save_classifier
 from huggingface_hub import constants
+from safetensors.torch import load_file
+from transformers import modeling_utils
 
 import run
 import train
@@ -97,6 +100,7 @@ def test_a_long_wait_is_explained_and_replaces_nothing(hub_answers, flags, monke
 
 
 @pytest.mark.parametrize("answer", ["absent", 403, 503, "drop"])
+@pytest.mark.slow
 def test_a_cached_copy_is_used(hub_answers, parts, flags, tmp_path, answer):
     repository = tmp_path / "cache" / f"models--{DEFAULT.replace('/', '--')}"
     shutil.copytree(parts["model"], repository / "snapshots" / ("a" * 40))
@@ -149,3 +153,50 @@ def test_a_data_set_is_cached_once_it_is_prepared(hub_answers, tmp_path, monkeyp
 def test_a_lasting_denial_gets_no_advice_to_wait(hub_answers, flags, status):
     hub_answers(status)
     assert fails(*flags(model=None)).endswith(f"denies the request ({status})")
+
+
+@pytest.mark.parametrize("reachable", [True, False])
+@pytest.mark.slow
+def test_defaults_load_when_reachable_and_are_replaced_when_not(tmp_path, parts, flags, monkeypatch, capsys, reachable):
+    monkeypatch.chdir(tmp_path)  # where a folder stands in for the hub repository of the same name
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    names = {setting: pair[0 if reachable else 1] for setting, pair in train.DEFAULTS.items()}
+    shutil.copytree(parts["model"], names["model"])
+    save_classifier(names["reward_model"])
+    if reachable:
+        (tmp_path / names["data"]).mkdir(parents=True)
+        (tmp_path / names["data"] / "train.csv").write_text("\n".join(["text", *(text * 40 for text in TEXTS)]))
+    train.main(flags(model=None, reward_model=None, data=None, preset="notebook", out="run"))
+    config = read_json(tmp_path / "run/config.json")
+    assert all(config[setting].endswith(name) for setting, name in names.items())
+    assert set(config["replacements"]) == (set() if reachable else set(names))
+    assert config["min_chars"] == (500 if reachable else 0)
+    assert capsys.readouterr().err.count("can't be downloaded") == (0 if reachable else 3)
+
+
+def test_a_replacement_out_of_reach_ends_the_run(flags, monkeypatch):
+    monkeypatch.setitem(train.DEFAULTS, "model", ("nobody/first", "nobody/second"))
+    assert "--model nobody/second" in fails(*flags(model=None))
+
+
+@pytest.mark.parametrize("piece", ["model", "reward_model"])
+def test_a_model_in_a_bin_file_is_downloaded_once(parts, tmp_path, monkeypatch, piece):
+    folder = shutil.copytree(parts[piece], tmp_path / "hub")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    resolve, downloads = modeling_utils._get_resolved_checkpoint_files, []
+
+    def as_if_from_the_hub(pretrained_model_name_or_path, **options):
+        return resolve(pretrained_model_name_or_path="some/model", **options)
+
+    def cached_file(name, file, **_):
+        return str(folder / file) if (folder / file).exists() else None
+
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
+    monkeypatch.setattr(modeling_utils, "_get_resolved_checkpoint_files", as_if_from_the_hub)
+    monkeypatch.setattr(modeling_utils, "cached_file", cached_file)
+    monkeypatch.setattr(modeling_utils, "has_file", lambda *args, **options: False)
+    monkeypatch.setattr(modeling_utils, "is_offline_mode", lambda: False)
+    monkeypatch.setattr(modeling_utils, "Thread", lambda **options: downloads.append(options) or threading.Thread())
+    (train.model.load_lm if piece == "model" else train.reward.Classifier)(str(folder))
+    assert downloads == []

@@ -82,3 +82,21 @@ def test_a_folder_that_is_no_run_gets_one_line(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["plot.py", str(tmp_path)])
     with pytest.raises(SystemExit, match="not a run"):
         plot.main()
+
+
+def test_runs_from_before_and_after_an_edit_are_two_curves(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("before", "after"):
+        shutil.copytree(finished, name)
+    figures, compare = [], plot.compare_figure
+    monkeypatch.setattr(plot, "compare_figure", lambda runs: figures.append(compare(runs)) or figures[0])
+    monkeypatch.setattr("sys.argv", ["plot.py", "before", "after"])
+    plot.main()
+    assert [text.get_text() for text in figures[0].legends[0].texts] == ["before (1 seed)", "after (1 seed)"]
+
+
+def test_the_picture_of_one_run_goes_where_out_says(finished, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["plot.py", str(finished), "--out", str(tmp_path / "mine")])
+    plot.main()
+    assert capsys.readouterr().out == f"{tmp_path / 'mine.png'}\n"
+    assert (tmp_path / "mine.png").read_bytes().startswith(b"\x89PNG")

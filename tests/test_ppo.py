@@ -185,3 +185,48 @@ def test_the_update_keeps_no_graph_of_an_earlier_minibatch(monkeypatch):
 
     ppo.update(forward, torch.optim.SGD([weight], 0.1), zeros, zeros, zeros + 1, zeros, zeros + 1, minibatch_size=2)
     assert len(kept) == 2 and not any(x.requires_grad for metrics in kept for x in metrics.values())
+
+
+def test_the_update_ignores_old_gradients():
+    def weight_after(old_gradient):
+        weight, zeros, ones = torch.zeros(1, 1, requires_grad=True), torch.zeros(1, 1), torch.ones(1, 1)
+        weight.grad = old_gradient
+        optimizer = torch.optim.SGD([weight], lr=1)
+        ppo.update(lambda _: (weight, zeros, zeros.sum()), optimizer, zeros, zeros, ones, zeros, ones, minibatch_size=1)
+        return weight.detach()
+
+    assert_close(weight_after(torch.full((1, 1), 9.0)), weight_after(None))
+
+
+def test_a_hole_in_the_mask_is_stepped_over():
+    mask, log_ratio = tensor([[1, 0, 1, 1, 0]]), tensor([[1, math.nan, 2, -1, math.nan]])
+    rewards = reward.kl_penalized_rewards(tensor([4.0]), log_ratio, torch.zeros(1, 5), mask, kl_coef=0.5)
+    assert rewards.tolist() == [[-0.5, 0, -1, 4.5, 0]]
+    advantages, returns = ppo.gae(rewards, tensor([[1, 99, 2, 0.5, 99]]), mask, gamma=0.5, lam=0.5)
+    assert advantages.tolist() == [[-0.9375, 0, -1.75, 4, 0]]
+    assert returns.tolist() == [[0.0625, 0, 0.25, 4.5, 0]]
+    assert reward.early_credit(tensor([[1.0, 3, 2, 4, 4, 4]]), mask, every=1).tolist() == [[2, 0, -1, -2, 0]]
+
+
+def test_grpo_compares_whole_responses():
+    advantages, _ = ppo.group_advantages(tensor([[3.0, 0], [0, 1]]), torch.ones(2, 2), group_size=2)
+    assert advantages.sign().tolist() == [[1, 1], [-1, -1]]
+
+
+def test_the_update_clips_the_gradient_and_reports_it():
+    weight, zeros = torch.zeros(2, 2, requires_grad=True), torch.zeros(2, 2)
+    log_ratios, mask = tensor([[1.1, 2], [0.5, 9]]).log(), tensor([[1, 1], [1, 0]])
+
+    def forward(rows):
+        return log_ratios[rows], zeros, 3 * weight[0, 0] + 4 * weight[1, 1]
+
+    optimizer = torch.optim.SGD([weight], lr=1)
+    metrics = ppo.update(forward, optimizer, zeros, zeros, zeros, zeros, mask, minibatch_size=2, max_grad_norm=0.5)
+    assert_close(weight.detach(), tensor([[-0.3, 0], [0, -0.4]]))
+    assert [metrics[name] for name in ("grad_norm", "clip_fraction", "largest_ratio")] == pytest.approx([5, 2 / 3, 2])
+
+
+def test_the_updates_metrics_are_summarized_over_minibatches():
+    rows = [(1.0, 2.0, True), (2.0, 9.0, False), (6.0, 3.0, True)]
+    log = [dict(zip(("loss", "largest_ratio", "updates"), map(tensor, row), strict=True)) for row in rows]
+    assert ppo.summarize(log) == dict(loss=3, largest_ratio=9, updates=2, skipped=1)

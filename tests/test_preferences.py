@@ -1,4 +1,4 @@
-"""examples/pairs.py, reward_model.py and dpo.py, and the picture that compares them with PPO."""
+"""examples/pairs.py, reward_model.py and dpo.py."""
 
 import json
 import math
@@ -7,6 +7,7 @@ import re
 import runpy
 
 import pytest
+import torch
 import transformers
 from conftest import ROOT, TEXTS, read_json, read_lines, save_classifier, save_lm
 from torch import tensor
@@ -138,11 +139,16 @@ def test_pairs_are_ranked_by_the_classifier_and_spare_the_held_out_prompts(scrip
         script("examples/pairs.py", *pieces, "--out", tmp_path / "pairs.jsonl")
 
 
-def test_one_command_draws_the_frontier(script, parts, tmp_path, capsys):
-    pieces = ["--model", parts["model"], "--reward-model", parts["reward_model"], "--data", parts["data"]]
-    files = ["--pairs", save(tmp_path / "pairs.jsonl", PLANTED[:30]), "--out", tmp_path / "a.png"]
-    script("docs/frontier.py", *pieces, *files, "--learned", parts["reward_model"], "--steps", 1)
-    printed = capsys.readouterr().out
-    scores = re.findall(r"classifier (\S+), learned (\S+),", printed)
-    assert len(scores) == 7 and all(classifier == learned for classifier, learned in scores)
-    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+def test_dpo_measures_its_margins_from_the_untrained_model(fit, monkeypatch):
+    margins, logsigmoid = [], torch.nn.functional.logsigmoid
+    monkeypatch.setattr(torch.nn.functional, "logsigmoid", lambda x: margins.append(x.detach()) or logsigmoid(x))
+    fit("dpo", PLANTED[:100], "--lr", 3e-3)
+    assert margins[0].abs().max() < 1e-4 and margins[-1].min() > 0.01
+
+
+@pytest.mark.parametrize("name", ["reward_model", "dpo"])
+def test_held_out_pairs_are_never_trained_on(fit, monkeypatch, name):
+    counts, logsigmoid = [], torch.nn.functional.logsigmoid
+    monkeypatch.setattr(torch.nn.functional, "logsigmoid", lambda x: counts.append(len(x)) or logsigmoid(x))
+    fit(name, PLANTED[:40])
+    assert sum(counts) == len(pairs["split"]([pairs["Pair"](**row) for row in PLANTED[:40]])[0]) < 40

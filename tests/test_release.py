@@ -12,6 +12,8 @@ import inspect
 import json
 import pkgutil
 import shutil
+import sys
+import types
 
 import pytest
 import torch
@@ -47,11 +49,13 @@ def test_a_stopped_run_resumes_to_the_same_weights(release, no_pictures):
     assert_same_run(release / "stopped", release / "finished")
 
 
+@pytest.mark.slow
 def test_from_python_too(release, no_pictures):
     train.train(train.Settings(resume="stopped"))
     assert_same_run(release / "stopped", release / "finished")
 
 
+@pytest.mark.slow
 def test_a_run_without_a_checkpoint_starts_over_as_it_began(release, no_pictures):
     (release / "stopped/checkpoint.pt").unlink()
     train.main(["--resume", "stopped"])
@@ -66,6 +70,7 @@ def test_a_finished_run_opens(release, monkeypatch, capsys):
     assert "already complete" in printed and "[neutral] This film" in printed
 
 
+@pytest.mark.slow
 def test_both_runs_are_plotted(release, monkeypatch):
     for runs in (["finished"], ["stopped"], ["finished", "stopped"]):
         monkeypatch.setattr("sys.argv", ["plot.py", *runs])
@@ -122,6 +127,7 @@ def test_a_preset_keeps_its_settings(release, request):
         lambda saved: saved.pop("optimizer"),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_that_does_not_fit_is_refused(release, spoil):
     saved = torch.load("stopped/checkpoint.pt")
     spoil(saved)
@@ -142,6 +148,7 @@ def test_a_setting_that_an_old_config_lacks_takes_the_old_behaviour(release, mon
 
 @pytest.mark.parametrize("release", ["release_2", "release_3"], indirect=True)
 @pytest.mark.parametrize("name", ["model", "reward_model"])
+@pytest.mark.slow
 def test_a_model_may_have_moved_if_its_weights_are_the_same(release, no_pictures, name):
     flag = "--" + name.replace("_", "-")
     shutil.move(read_json(release / "stopped/config.json")[name], "moved")
@@ -155,3 +162,16 @@ def test_python_may_no_more_change_a_setting_than_a_flag_may(release):
     with pytest.raises(ValueError, match="can't resume with --lr 0.05"):
         train.train(train.Settings(resume="stopped", lr=0.05))
     assert len(metrics_of(release / "stopped")) == 2
+
+
+@pytest.mark.parametrize("recall_weight", [0, 0.2])
+def test_a_copy_of_the_released_train_py_still_trains_alike(parts, monkeypatch, recall_weight):
+    monkeypatch.setitem(sys.modules, "theirs", theirs := types.ModuleType("theirs"))
+    exec((ROOT / "tests/release_2/train.py.txt").read_text("utf-8"), vars(theirs))
+    settings = train.Settings(**parts | dict(minibatch_size=2, task_tokens=[4, 6, 5], recall_weight=recall_weight))
+    old, new = theirs.load(settings)[0], train.load(settings)[0]
+    for step in (1, 2):
+        assert old.step(step)[1] == pytest.approx(new.step(step)[1], abs=1e-3, nan_ok=not recall_weight)
+    assert old.evaluate("after")["figures"]["neutral"] == pytest.approx(
+        new.evaluate("after")["figures"]["neutral"], 1e-3
+    )

@@ -1,5 +1,6 @@
 """A run that is stopped at any moment ends as an unbroken one."""
 
+import dataclasses
 import os
 import shlex
 import shutil
@@ -15,6 +16,7 @@ import run
 import train
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("no_pictures"),
     pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals"),
 ]
@@ -87,6 +89,7 @@ def test_after_a_signal(stopped, unbroken, tmp_path, capsys, hang_up, number, ca
     assert_resumes_to(tmp_path / "run", unbroken)
 
 
+@pytest.mark.processes
 def test_after_a_hard_kill_with_half_written_files_and_a_move(stopped, unbroken, tmp_path):
     assert stopped(7, signal.SIGKILL) == -signal.SIGKILL
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
@@ -153,6 +156,7 @@ def test_under_nohup_a_closed_terminal_stops_nothing(flags, options, unbroken, t
     assert metrics_of(tmp_path) == metrics_of(unbroken)
 
 
+@pytest.mark.processes
 def test_ctrl_c_saves_a_checkpoint_when_the_output_is_gone(flags, options, unbroken, tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
@@ -218,3 +222,19 @@ def test_the_printed_flag_resumes_from_any_folder(flags, options, unbroken, tmp_
     train.main(shlex.split(capsys.readouterr().err.split("continue with")[1]))
     assert metrics_of(tmp_path / "my run") == metrics_of(unbroken)
     assert "doesn't exist" in fails("--resume", "my run")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="closes descriptors between fork and exec")
+@pytest.mark.processes
+def test_it_trains_with_its_output_closed(flags, tmp_path):
+    command = [sys.executable, ROOT / "train.py", *flags(out=tmp_path)]
+    assert subprocess.run(command, preexec_fn=lambda: os.closerange(1, 3), timeout=300).returncode == 0
+    assert len(metrics_of(tmp_path)) == 2 and (tmp_path / "eval.json").exists()
+
+
+def test_the_settings_of_a_run_resume_it_after_it_has_moved(stopped, flags, options, unbroken, tmp_path):
+    stopped(4, signal.SIGINT)
+    settings = train.parse(flags(out=tmp_path / "run", **options))
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    assert train.train(dataclasses.replace(settings, resume=moved)) == moved
+    assert metrics_of(moved) == metrics_of(unbroken) and not (tmp_path / "run").exists()

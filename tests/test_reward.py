@@ -6,6 +6,7 @@ import transformers
 from conftest import TEXTS, fails, make_tokenizer, save_classifier, save_lm
 from torch import tensor
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import data
 import reward
@@ -129,3 +130,33 @@ def test_collapse_is_measured_and_reported(capsys):
     for after, warned in ((healthy, False), (healthy | {"distinct_2": 1 / 19}, True)):
         run.report(Path("run"), {"positive": healthy}, {"positive": after}, samples)
         assert ("collapse" in capsys.readouterr().out) == warned
+
+
+def test_centring_needs_memory_linear_in_the_batch():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    scores, tasks = torch.arange(600.0), torch.arange(600) % 3
+    with Largest() as largest:
+        centred = reward.centre(scores[:, None], scores, tasks, torch.ones(600, 1))
+    assert largest.size <= 3 * 600 and centred[:3, 0].tolist() == [-298.5] * 3
+
+
+def test_centring_takes_each_tasks_mean_off_the_last_token():
+    rewards, mask = tensor([[1.0, 2], [6, 0], [0, 7]]), tensor([[1, 1], [1, 0], [1, 1]])
+    centred = reward.centre(rewards, tensor([2.0, 6, 7]), tensor([0, 0, 1]), mask)
+    assert centred.tolist() == [[1, -2], [2, 0], [0, 7]]
+
+
+def test_the_classifier_reads_chunks_of_like_length_and_scores_each_text_as_alone(trainer):
+    classifier, shapes = trainer().scorer, []
+    texts = [" ".join(["good", "bad", "film"][i % 3 :] * (1 + i % 2 * 9)) for i in range(128)]
+    alone = torch.cat([classifier.logits([text]) for text in texts])
+    classifier.model.register_forward_pre_hook(lambda _, x, y: shapes.append(y["input_ids"].shape), with_kwargs=True)
+    assert_close(classifier.logits(texts), alone, atol=1e-4, rtol=0)
+    assert shapes == [(64, 5), (64, 32)]

@@ -5,30 +5,12 @@ import math
 import pytest
 import torch
 import transformers
-from conftest import save_lm
+from conftest import paper_batch, save_lm
 from torch import tensor
 from torch.testing import assert_close
 
 import ppo
-import reward
 import train
-
-
-def paper_batch(**changes):
-    """Two episodes of four tokens, for tasks 0 and 2. The second ends after three. Prefixes are 0, 2 and 4 tokens."""
-    fields = dict(
-        episodes=[(0, [5]), (2, [6])],
-        tasks=tensor([0, 2]),
-        queries=tensor([[5], [6]]),
-        responses=tensor([[7, 8, 9, 7], [7, 8, 0, 9]]),
-        mask=tensor([[1, 1, 1, 1], [1, 1, 1, 0]]).bool(),
-        logprobs=tensor([[-1.0, -2, -3, -4], [-1, -1, -2, -99]]),
-        ref_logprobs=tensor([[-2.0, -2, -2, -6], [-3, -1, -3, -7]]),
-        values=tensor([[1.0, 2, 0, 1], [0, 1, 1, 50]]),
-        scores=tensor([[1.0, 3, 2], [0, -1, 4]]),
-        hits=tensor([0.0, 1]),
-    )
-    return train.Batch(**fields | changes)
 
 
 @pytest.mark.parametrize(
@@ -54,50 +36,6 @@ def test_advantages_and_returns(trainer):
     assert_close(returns, raw + batch.values * batch.mask)
     for row, length in enumerate((4, 3)):
         assert_close(advantages[row, :length], (raw[row, :length] - raw[row, :length].mean()) / raw[row, :length].std())
-
-
-def test_a_steps_metrics(trainer):
-    returns = tensor([[2.0, 2, 0, 0], [0, 2, 1, 50]])
-    metrics = trainer(recall_weight=0.5).measure(paper_batch(), returns, {"recall_loss": 0.3})
-    expected = {
-        "reward/negative": 2,
-        "reward/positive": 4,
-        "hit_rate/negative": 0,
-        "hit_rate/positive": 1,
-        "kl/negative": 2,
-        "kl/positive": 3,
-        "kl": 2.5,
-        "entropy": 2,
-        "response_length": 3.5,
-        "recall_loss": 0.6,
-        "explained_variance": 1 - (20 / 49) / (6 / 7),
-    }
-    assert {name: metrics[name] for name in expected} == pytest.approx(expected)
-    assert math.isnan(metrics["reward/neutral"])
-
-
-def test_held_out_figures(trainer, monkeypatch):
-    t = trainer(tasks="positive", eval_prompts=2, kl_coef=0.5, kl_weights="1")
-    monkeypatch.setattr(t, "rollout", lambda *args, **keywords: paper_batch(episodes=[(0, [5]), (0, [6])]))
-    expected = dict(reward=3, reward_se=1, hit_rate=0.5, kl=2.5, distinct_2=4 / 5, perplexity=math.exp(19 / 7))
-    expected["objective"] = 3 - 0.5 * 2.5
-    assert t.evaluate("after")["figures"]["positive"] == pytest.approx(expected)
-
-
-def test_evaluation_uses_each_held_out_prompt_for_each_task(trainer):
-    t = trainer()
-    asked = [(sample["task"], sample["prompt"]) for sample in t.evaluate("before")["samples"]]
-    assert asked == [(task, t.tokenizer.decode(prompt)) for task in t.s.tasks for prompt in t.held_out]
-
-
-def test_a_hole_in_the_mask_is_stepped_over():
-    mask, log_ratio = tensor([[1, 0, 1, 1, 0]]), tensor([[1, math.nan, 2, -1, math.nan]])
-    rewards = reward.kl_penalized_rewards(tensor([4.0]), log_ratio, torch.zeros(1, 5), mask, kl_coef=0.5)
-    assert rewards.tolist() == [[-0.5, 0, -1, 4.5, 0]]
-    advantages, returns = ppo.gae(rewards, tensor([[1, 99, 2, 0.5, 99]]), mask, gamma=0.5, lam=0.5)
-    assert advantages.tolist() == [[-0.9375, 0, -1.75, 4, 0]]
-    assert returns.tolist() == [[0.0625, 0, 0.25, 4.5, 0]]
-    assert reward.early_credit(tensor([[1.0, 3, 2, 4, 4, 4]]), mask, every=1).tolist() == [[2, 0, -1, -2, 0]]
 
 
 def test_the_rollout_is_what_plain_models_say(trainer, tmp_path):
@@ -156,11 +94,6 @@ def test_a_group_shares_its_query(trainer):
     assert episodes[::2] == episodes[1::2]
 
 
-def test_grpo_compares_whole_responses():
-    advantages, _ = ppo.group_advantages(tensor([[3.0, 0], [0, 1]]), torch.ones(2, 2), group_size=2)
-    assert advantages.sign().tolist() == [[1, 1], [-1, -1]]
-
-
 def test_a_step_follows_the_gradient_of_the_textbook_loss(trainer, tmp_path):
     lm = save_lm(tmp_path, initializer_range=0.2, eos_token_id=list(range(40)))
     options = dict(model=lm, stop_at_eos=True, minibatch_size=12, max_grad_norm="inf", kl_coef=0.3, lr=1e-2)
@@ -207,31 +140,6 @@ def test_the_kl_coefficient_adapts_and_is_used(trainer, monkeypatch):
     assert used == logged == pytest.approx([0.2, 0.18])
 
 
-def test_the_update_clips_the_gradient_and_reports_it():
-    weight, zeros = torch.zeros(2, 2, requires_grad=True), torch.zeros(2, 2)
-    log_ratios, mask = tensor([[1.1, 2], [0.5, 9]]).log(), tensor([[1, 1], [1, 0]])
-
-    def forward(rows):
-        return log_ratios[rows], zeros, 3 * weight[0, 0] + 4 * weight[1, 1]
-
-    optimizer = torch.optim.SGD([weight], lr=1)
-    metrics = ppo.update(forward, optimizer, zeros, zeros, zeros, zeros, mask, minibatch_size=2, max_grad_norm=0.5)
-    assert_close(weight.detach(), tensor([[-0.3, 0], [0, -0.4]]))
-    assert [metrics[name] for name in ("grad_norm", "clip_fraction", "largest_ratio")] == pytest.approx([5, 2 / 3, 2])
-
-
-def test_the_updates_metrics_are_summarized_over_minibatches():
-    rows = [(1.0, 2.0, True), (2.0, 9.0, False), (6.0, 3.0, True)]
-    log = [dict(zip(("loss", "largest_ratio", "updates"), map(tensor, row), strict=True)) for row in rows]
-    assert ppo.summarize(log) == dict(loss=3, largest_ratio=9, updates=2, skipped=1)
-
-
-def test_centring_takes_each_tasks_mean_off_the_last_token():
-    rewards, mask = tensor([[1.0, 2], [6, 0], [0, 7]]), tensor([[1, 1], [1, 0], [1, 1]])
-    centred = reward.centre(rewards, tensor([2.0, 6, 7]), tensor([0, 0, 1]), mask)
-    assert centred.tolist() == [[1, -2], [2, 0], [0, 7]]
-
-
 def paid(parts, lm, function, **changes):
     options = parts | dict(model=lm, reward_model=None, reward=function, stop_at_eos=True, response_tokens=20)
     return train.load(train.Settings(**options | changes))[0]
@@ -254,6 +162,7 @@ def test_a_constant_in_the_reward_changes_no_advantage(parts, tmp_path, changes)
 
 
 @pytest.mark.parametrize("constant", [4, -4])
+@pytest.mark.slow
 def test_a_constant_reward_leaves_the_length_alone(parts, tmp_path, constant):
     def nearly_constant(tasks, **_):  # by row, whatever the text
         return [constant + row % 2 / 10 for row in range(len(tasks))]
@@ -264,27 +173,55 @@ def test_a_constant_reward_leaves_the_length_alone(parts, tmp_path, constant):
     assert 5.5 < sum(lengths[-5:]) / 5 < 10
 
 
-def test_the_objective_is_reward_less_the_price_of_kl(trainer):
-    t = trainer(kl_coef=0.5, kl_weights="1,2,0", lr=1e-2)
-    t.step(1)
-    metrics, figures = t.step(2)[1], t.evaluate("after")["figures"]
-    for task, price in dict(negative=0.5, neutral=1, positive=0).items():
-        assert metrics[f"objective/{task}"] == pytest.approx(metrics[f"reward/{task}"] - price * metrics[f"kl/{task}"])
-        assert figures[task]["objective"] == pytest.approx(figures[task]["reward"] - price * figures[task]["kl"])
-        assert abs(figures[task]["kl"]) > 1e-3  # or any price would pass
-
-
-def test_the_classifier_reads_chunks_of_like_length_and_scores_each_text_as_alone(trainer):
-    classifier, shapes = trainer().scorer, []
-    texts = [" ".join(["good", "bad", "film"][i % 3 :] * (1 + i % 2 * 9)) for i in range(128)]
-    alone = torch.cat([classifier.logits([text]) for text in texts])
-    classifier.model.register_forward_pre_hook(lambda _, x, y: shapes.append(y["input_ids"].shape), with_kwargs=True)
-    assert_close(classifier.logits(texts), alone, atol=1e-4, rtol=0)
-    assert shapes == [(64, 5), (64, 32)]
-
-
 def test_a_function_gets_no_more_texts_at_once_than_a_batch_has(parts):
     sizes = []
     t = paid(parts, parts["model"], lambda tasks, **_: sizes.append(len(tasks)) or [0] * len(tasks), score_every=10)
     t.step(1)
     assert sizes == [12, 12, 12]
+
+
+def test_a_trainer_is_calibrated_when_it_is_made(trainer):
+    fresh, calibrated = trainer(), trainer()
+    calibrated.calibrate()
+    assert fresh.policy.mean.any() and fresh.step(1)[1] == calibrated.step(1)[1]
+
+
+def test_the_learning_rate_warms_up_holds_and_decays(trainer):
+    t = trainer(steps=8, lr=1.2e-3)
+    assert [t.step(n)[1]["lr"] * 1e4 for n in range(1, 9)] == pytest.approx([4, 8, 12, 12, 12, 9, 6, 3])
+
+
+@pytest.mark.parametrize("precision, tolerance", [("fp32", 1e-4), ("bf16", 0.02)])
+def test_the_first_update_sees_ratios_of_one(trainer, precision, tolerance):
+    figures = trainer(minibatch_size=12, precision=precision).step(1)[1]
+    assert figures["largest_ratio"] == pytest.approx(1, abs=tolerance) and figures["clip_fraction"] == 0
+
+
+def test_kl_is_summed_over_a_response(trainer, monkeypatch):
+    t = trainer(response_tokens=20, kl_target=6, kl_horizon=12, kl_coef=0.2)
+    monkeypatch.setattr(t.reference, "forward", lambda *inputs: (t.policy(*inputs)[0] - 0.3, None))
+    assert t.step(1)[1]["kl"] == pytest.approx(6, abs=1e-3) and t.kl_coef == pytest.approx(0.2, abs=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 12])
+def test_responses_of_an_end_token_alone(trainer, tmp_path, size):
+    lm = save_lm(tmp_path, eos_token_id=list(range(400)))
+    t = trainer(model=lm, stop_at_eos=True, batch_size=size, score_every=0, raw_rewards=True)
+    batch, figures = t.step(1)
+    assert figures["response_length"] == 1 and figures["skipped"] == 0 and math.isfinite(figures["policy_loss"])
+    assert_close(t.estimate(batch)[1][:, 0], batch.scores[:, -1])
+
+
+def test_a_task_weight_scales_that_tasks_advantages(trainer):
+    plain, weighted = trainer(), trainer(task_weights="0,1,3")
+    batch = plain.step(1)[0]
+    assert_close(weighted.estimate(batch)[0], plain.estimate(batch)[0] * torch.tensor([0, 1, 3])[batch.tasks, None])
+
+
+def test_embeddings_and_reference_never_change(trainer):
+    t = trainer()
+    before = {name: x.clone() for name, x in t.policy.lm.state_dict().items()}
+    t.step(1)
+    same = {name for name, x in t.policy.lm.state_dict().items() if torch.equal(x, before[name])}
+    assert same == {"transformer.wte.weight", "transformer.wpe.weight", "lm_head.weight"}
+    assert_close(t.reference.lm.state_dict(), before, atol=0, rtol=0)

@@ -5,14 +5,12 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from conftest import metrics_of, save_lm
+from conftest import save_lm
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import model
 import ppo
 import reward
-import train
 
 PROMPTS = [[5, 6, 7, 8, 9], [10, 11], [12]] * 4
 
@@ -75,39 +73,3 @@ def test_a_reward_that_is_never_met_leaves_the_policy_where_it_is(policy):
     batch.logprobs += 1e-5 * torch.randn_like(batch.logprobs)  # a real model's rounding
     step(policy, reference, batch, torch.zeros(12))
     assert_close(policy.lm.state_dict(), reference.lm.state_dict(), atol=0, rtol=0)
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [{}, dict(precision="bf16"), dict(preset="plain"), dict(algo="grpo", group_size=2), dict(score_every=2)],
-    ids=str,
-)
-@pytest.mark.parametrize("constant", [0, 1])
-def test_a_run_without_signal_stays_where_it_is_and_says_why(parts, tmp_path, capsys, no_pictures, changes, constant):
-    options = dict(reward_model=None, reward=lambda tasks, **_: [constant] * len(tasks), steps=5, out=tmp_path)
-    train.train(train.Settings(**parts | options | changes))
-    trained, original = (model.load_lm(str(x))[0].state_dict() for x in (tmp_path / "model", parts["model"]))
-    assert_close(trained, original, atol=0, rtol=0)
-    assert len(metrics_of(tmp_path)) == 5 and capsys.readouterr().out.count("gives no signal") == 1
-
-
-def test_a_policy_that_has_drifted_still_pays_for_it_when_all_earn_the_same(trainer):
-    t = trainer()
-    batch, _ = t.step(1)
-    batch.scores, batch.ref_logprobs = torch.ones_like(batch.scores), batch.logprobs - 1
-    assert_close(t.rewards(batch, 0.5).sum(), -0.5 * t.by_task(t.s.kl_weights, batch).sum() * 6)
-
-
-def test_centring_needs_memory_linear_in_the_batch():
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
-    scores, tasks = torch.arange(600.0), torch.arange(600) % 3
-    with Largest() as largest:
-        centred = reward.centre(scores[:, None], scores, tasks, torch.ones(600, 1))
-    assert largest.size <= 3 * 600 and centred[:3, 0].tolist() == [-298.5] * 3

@@ -1,6 +1,6 @@
-"""A GPU made of CPU tensors. Numbers are real, so whole runs work; only the device is pretended.
+"""A GPU made of CPU tensors. Numbers are real, so whole runs work; only the device is a mock.
 
-    with fake_gpu("cuda") as gpu: train.main([...])     # or "mps"
+    with mock_gpu("cuda") as gpu: train.main([...])     # or "mps"
     gpu.waits                                           # {(file, line): host waits}
 
 A storage is marked as being on the GPU. Every torch call is then held to a GPU's rules: no mixing with CPU tensors,
@@ -30,7 +30,7 @@ def tensors(tree):
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
-class FakeGPU(TorchFunctionMode):
+class MockGPU(TorchFunctionMode):
     def __init__(self, kind):
         super().__init__()
         self.device, self.waits, self.calls = torch.device(kind, 0), collections.Counter(), 0
@@ -93,7 +93,7 @@ class FakeGPU(TorchFunctionMode):
 
 
 @contextmanager
-def fake_gpu(kind="cuda", *, bf16=False):
+def mock_gpu(kind="cuda", *, bf16=False):
     """With bf16, the CPU's autocast stands in for CUDA's, which keeps more operations in fp32."""
     autocast = torch.autocast
     patches = {
@@ -102,7 +102,7 @@ def fake_gpu(kind="cuda", *, bf16=False):
         "torch.cuda.is_bf16_supported": lambda including_emulation=True: bf16 or including_emulation,
         "torch.cuda.is_current_stream_capturing": lambda: False,
         "torch.cuda.set_device": lambda index: None,
-        "torch.cuda.get_device_name": lambda: "Fake",
+        "torch.cuda.get_device_name": lambda: "Mock",
         "torch.cuda.get_device_capability": lambda device=None: (8, 0) if bf16 else (7, 5),
         "torch.Event": lambda **options: mock.Mock(),
         "torch.autocast": lambda device_type, *args, **options: autocast("cpu", *args, **options),
@@ -110,4 +110,4 @@ def fake_gpu(kind="cuda", *, bf16=False):
     with ExitStack() as stack:
         for name, replacement in patches.items():
             stack.enter_context(mock.patch(name, replacement))
-        yield stack.enter_context(FakeGPU(kind))
+        yield stack.enter_context(MockGPU(kind))

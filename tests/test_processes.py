@@ -1,4 +1,4 @@
-"""Two processes on loopback, and GPUs where there are any."""
+"""Two processes on loopback."""
 
 import os
 import socket
@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from conftest import ROOT, metrics_of, python, read_json, save_lm
+from conftest import ROOT, metrics_of, python, save_lm
 from torch.testing import assert_close
 
-import train
-
+pytestmark = pytest.mark.processes
 linux = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 # Records each gradient of a run. In step 2 the last process alone meets a spike.
 RECORDER = """
@@ -101,36 +100,11 @@ def test_a_folder_that_is_taken_ends_both_processes_without_force(flags, finishe
     assert "SIGKILL" not in result.stderr and "forcefully" not in result.stderr
 
 
-GPUS = [
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")),
-    pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no Apple GPU")),
-]
+TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
 
 
-@pytest.mark.parametrize("device", GPUS)
-def test_a_gpu_step_matches_the_cpu(trainer, device):
-    assert trainer(device=device).step(1)[1] == pytest.approx(trainer().step(1)[1], abs=0.02)
-
-
-@pytest.mark.parametrize("device", GPUS)
-def test_a_whole_run_on_a_gpu_in_its_own_precision(tmp_path, flags, device):
-    train.main(flags(device=device, precision=None, out=tmp_path, save_every=1))
-    assert read_json(tmp_path / "config.json")["device"] == device
-    assert [row["updates"] for row in metrics_of(tmp_path)] == [2, 2]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
-def test_cuda_reports_no_wait_while_sampling(trainer):
-    policy, noise = trainer(device="cuda").policy, torch.rand(2, 5, device="cuda")
-    queries = torch.ones(2, 3, dtype=torch.long, device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        assert policy.sample(queries, queries[:, 0], noise)[0].shape == (2, 5)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
-def test_two_gpus(tmp_path, flags):
-    result = torchrun(ROOT / "train.py", *flags(device="cuda", out=tmp_path))
+@linux
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=TWO_GPUS)])
+def test_a_whole_run_on_two_devices(tmp_path, flags, device):
+    result = torchrun(ROOT / "train.py", *flags(device=device, out=tmp_path))
     assert result.returncode == 0 and len(metrics_of(tmp_path)) == 2, result.stderr
