@@ -27,27 +27,38 @@ def check_gae() -> str | None:
     rewards = torch.tensor([[0.0, 0.0, 2.0], [1.0, -1.0, 0.5]])
     values = torch.tensor([[1.0, 0.5, 1.5], [0.0, 2.0, -1.0]])
     for lam in (0.0, 1.0, 0.5):
-        yours = gae(rewards.clone(), values.clone(), lam)
+        inputs = rewards.clone(), values.clone()
+        yours = gae(*inputs, lam)
         right, _ = ppo.gae(rewards, values, torch.ones(2, 3), gamma=1.0, lam=lam)
         if differ(yours, right):
-            return (
-                f"rewards {rewards.tolist()}, values {values.tolist()} and lam {lam} give {right.tolist()}, not {yours}"
-            )
+            case = f"rewards {rewards.tolist()}, values {values.tolist()} and lam {lam}"
+            return f"{case} give {right.tolist()}, not {yours}"
+        if differ(inputs[0], rewards) or differ(inputs[1], values):
+            return "the advantages are right, but it has changed its inputs"
     return None
 
 
 def check_policy_loss() -> str | None:
-    for ratio in (1.0, 1.1, 1.5, 0.5):
-        for advantage in (2.0, -2.0):
-            old_logprobs, advantages = torch.full((2, 3), -2.0), torch.full((2, 3), advantage)
-            logprobs = (old_logprobs + torch.tensor(ratio).log()).requires_grad_()
-            yours = policy_loss(logprobs, old_logprobs, advantages, 0.2)
-            right = ppo.policy_loss(logprobs, old_logprobs, advantages, torch.ones(2, 3), clip=0.2)
-            if differ(yours, right):
-                return f"a ratio of {ratio} and an advantage of {advantage} give a loss of {right:.2f}, not {yours}"
-            if not yours.requires_grad or differ(*(torch.autograd.grad(x, logprobs)[0] for x in (yours, right))):
-                return f"at a ratio of {ratio} and an advantage of {advantage} the loss is right, but not its gradient"
+    # First each side of the clip on its own. Then tokens that differ, so that a mean taken too early shows.
+    cases = [([[ratio]], [[advantage]], 0.2) for ratio in (1.0, 1.1, 1.5, 0.5) for advantage in (2.0, -2.0)]
+    mixed = [[1.5, 0.5, 1.1], [0.5, 1.5, 0.9]], [[2.0, 1.0, -3.0], [-1.0, -0.5, 4.0]]
+    cases += [(*mixed, 0.2), (*mixed, 0.3)]
+    for ratios, advantage_rows, clip in cases:
+        advantages = torch.tensor(advantage_rows)
+        old_logprobs = -1 - advantages.abs()
+        logprobs = (old_logprobs + torch.tensor(ratios).log()).requires_grad_()
+        yours = policy_loss(logprobs, old_logprobs, advantages, clip)
+        right = ppo.policy_loss(logprobs, old_logprobs, advantages, torch.ones_like(advantages), clip=clip)
+        case = f"ratios {ratios}, advantages {advantage_rows} and clip {clip}"
+        if differ(yours, right):
+            return f"{case} give a loss of {right:.4f}, not {yours}"
+        if not yours.requires_grad or differ(gradient(yours, logprobs), gradient(right, logprobs)):
+            return f"with {case} the loss is right, but not its gradient"
     return None
+
+
+def gradient(loss: Tensor, logprobs: Tensor) -> Tensor:
+    return torch.autograd.grad(loss, logprobs)[0]
 
 
 def differ(yours: Tensor, right: Tensor) -> bool:

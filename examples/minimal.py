@@ -1,7 +1,7 @@
-"""All of PPO for a language model, on one page: teach GPT-2 to write positively.
+"""All of PPO for a language model, on one page: teach GPT-2 to end a review positively, however it began.
 
 It maximizes  mean reward - KL_COEF * KL(policy, reference),  and a sentiment classifier gives the reward.
-Run it, or paste it into a notebook: it needs torch, transformers 5.27 or later, and a few minutes on a CPU.
+Run it, or paste it into a notebook: it needs only torch and transformers, and a few minutes on a CPU.
 """
 
 import copy
@@ -13,8 +13,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 MODEL = "openai-community/gpt2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 STEPS = 12
-BATCH_SIZE = 32  # episodes a step. An episode is a prompt with its response
-MINIBATCH_SIZE = 16  # episodes a gradient step
+BATCH_SIZE = 32  # episodes per step. An episode is a prompt with its response
+MINIBATCH_SIZE = 16  # episodes per gradient step
+EPOCHS = 1  # passes over each batch
 TOKENS = 16  # in a response
 KL_COEF = 0.1  # the price of straying from the reference
 LAM = 0.95  # how far back a surprise is credited
@@ -23,30 +24,35 @@ CLIP = 0.2  # how far one batch may move a token's probability
 torch.manual_seed(0)
 device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
-policy = AutoModelForCausalLM.from_pretrained(MODEL).to(device).eval()  # no dropout, even while it learns
+policy = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)  # its dropout is off, and stays so
 reference = copy.deepcopy(policy)  # never trained
-value_head = nn.Linear(policy.config.hidden_size, 1, device=device)
-optimizer = torch.optim.Adam([{"params": policy.parameters()}, {"params": value_head.parameters(), "lr": 1e-3}], 1e-4)
-classifier = AutoModelForSequenceClassification.from_pretrained(CLASSIFIER).to(device)
+value_head = nn.Linear(policy.config.hidden_size, 1, bias=False, device=device)
+nn.init.zeros_(value_head.weight)  # it starts with no opinion
+optimizer = torch.optim.Adam(policy.parameters(), lr=1e-4)
+optimizer.add_param_group({"params": value_head.parameters(), "lr": 7e-3, "betas": (0.5, 0.999)})  # less momentum
+classifier = AutoModelForSequenceClassification.from_pretrained(CLASSIFIER, dtype=torch.float32).to(device)
 classifier_tokenizer = AutoTokenizer.from_pretrained(CLASSIFIER)
 
-# Every prompt has three tokens, so nothing needs padding. Training never sees the last four subjects.
+# Half of the openings are gloomy, and half are glowing. Each has four tokens, so nothing needs padding.
 subjects = "film movie plot cast script ending music director dialogue hero book show story acting sequel actor".split()
-verbs = "was is felt seemed looks has had became".split()
-openings = [
-    f"{word} {subject} {verb}" for subject in subjects for verb in verbs for word in "The This That Her".split()
-]
-training, held_out = tokenizer(openings, return_tensors="pt").input_ids.to(device).split(384)
+verbs = "was is felt seemed".split()
+verdicts = "dull weak slow boring great good funny strong".split()
+openings = [f"The {subject} {verb} {verdict}" for subject in subjects for verb in verbs for verdict in verdicts]
+prompts = tokenizer(openings, return_tensors="pt").input_ids.to(device)
+training, held_out = prompts[:384], prompts[384:]  # training never sees the last four subjects
 
 
 def sample(prompts: Tensor) -> Tensor:
     """Add a response to each prompt, a token at a time, from the policy's full distribution: no top-k, no top-p."""
-    tokens, new_tokens, cache = prompts, prompts, None
+    tokens = prompts
+    cache = None  # of the tokens that the model has read. Before transformers 5.27 it stays None, which is only slower
     for _ in range(TOKENS):
-        output = policy(new_tokens, cache=cache)
-        new_tokens = torch.multinomial(output.logits[:, -1].softmax(1), 1)
-        tokens = torch.cat([tokens, new_tokens], dim=1)
-        cache = output.cache
+        unread = tokens if cache is None else tokens[:, -1:]
+        output = policy(unread, cache=cache)
+        cache = output.get("cache")
+        probabilities = output.logits[:, -1].softmax(1)  # (batch, vocabulary)
+        next_token = torch.multinomial(probabilities, 1)
+        tokens = torch.cat([tokens, next_token], dim=1)
     return tokens  # (batch, prompt + response)
 
 
@@ -63,7 +69,10 @@ def evaluate(lm: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor]:
     distributions = output.logits[:, -TOKENS:].log_softmax(2)  # (batch, response, vocabulary)
     logprobs = distributions.gather(2, tokens[:, -TOKENS:, None]).squeeze(2)
     states = output.hidden_states[-1][:, -TOKENS:].detach()  # so that the value loss can't disturb the policy
-    values = value_head(states.tanh()).squeeze(2)  # tanh tames a few huge dimensions of GPT-2
+    states = states.tanh()  # which tames a few huge dimensions of GPT-2
+    counts = torch.arange(1, TOKENS + 1, device=device)[:, None]
+    mean_states = states.cumsum(1) / counts  # one state is mostly about the next word; their mean recalls the opening
+    values = value_head(mean_states).squeeze(2)
     return logprobs, values
 
 
@@ -92,6 +101,12 @@ def policy_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor) -> T
     return -torch.min(ratio * advantages, clipped_ratio * advantages).mean()
 
 
+def explained_variance(rewards: Tensor, values: Tensor) -> Tensor:
+    """1 if the values foretold the reward that was still to come, and 0 if a constant would have done as well."""
+    still_to_come = rewards.flip(1).cumsum(1).flip(1)
+    return 1 - (still_to_come - values).var() / still_to_come.var()
+
+
 @torch.no_grad()
 def positive_share() -> float:
     return (score(sample(held_out)) > 1).float().mean().item()
@@ -101,26 +116,34 @@ before = positive_share()
 for step in range(1, STEPS + 1):
     with torch.no_grad():
         # The policy writes, and is judged.
-        tokens = sample(training[torch.randint(len(training), (BATCH_SIZE,))])
+        drawn = torch.randint(len(training), (BATCH_SIZE,))
+        tokens = sample(training[drawn])
         task_rewards = score(tokens)
         old_logprobs, old_values = evaluate(policy, tokens)
         ref_logprobs, _ = evaluate(reference, tokens)
+
         # Which tokens did better than expected?
-        rewards = kl_penalized_rewards(task_rewards, old_logprobs, ref_logprobs)
+        centred = task_rewards - task_rewards.mean()  # or a constant would look like credit for standing near the end
+        rewards = kl_penalized_rewards(centred, old_logprobs, ref_logprobs)
         advantages, returns = gae(rewards, old_values)
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)  # whitening
 
     # Make those likelier, but not by much.
-    for rows in torch.randperm(BATCH_SIZE).split(MINIBATCH_SIZE):
-        logprobs, values = evaluate(policy, tokens[rows])
-        value_loss = (values - returns[rows]).square().mean() / 2
-        loss = policy_loss(logprobs, old_logprobs[rows], advantages[rows]) + 0.1 * value_loss
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
-        optimizer.step()
+    for _epoch in range(EPOCHS):
+        for rows in torch.randperm(BATCH_SIZE).split(MINIBATCH_SIZE):
+            logprobs, values = evaluate(policy, tokens[rows])
+            value_loss = (values - returns[rows]).square().mean()
+            loss = policy_loss(logprobs, old_logprobs[rows], advantages[rows]) + value_loss
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+            optimizer.step()
 
     kl = (old_logprobs - ref_logprobs).sum(1).mean()
-    print(f"step {step:2}  reward {task_rewards.mean():+.2f}  KL {kl:4.1f}  {tokenizer.decode(tokens[0])!a}")
+    explained = explained_variance(rewards, old_values)
+    ratio = (logprobs - old_logprobs[rows]).exp()  # in the last minibatch
+    clipped = ((ratio - 1).abs() > CLIP).float().mean()
+    figures = f"reward {task_rewards.mean():+.2f}  KL {kl:4.1f}  explained {explained:+.2f}  clipped {clipped:.2f}"
+    print(f"step {step:2}  {figures}  {tokenizer.decode(tokens[0])!a}")
 
 print(f"positive: {before:.0%} -> {positive_share():.0%}")

@@ -32,10 +32,20 @@ def test_chat_learns_its_rule_and_saves_a_plain_model(tmp_path, monkeypatch, cap
     monkeypatch.chdir(tmp_path)
     lm = save_chat_lm(tmp_path / "lm")
     names = run_page("examples/chat.py", MODEL=lm, LR=3e-3, TOKENS=4, TOPICS=["kite"] * 32)
-    last_line = capsys.readouterr().out.splitlines()[-1]
+    printed = capsys.readouterr().out
+    assert re.search(rf"step 10  reward \S+  KL +{names['kl']:.1f} ", printed) and names["kl"] > 0.1
+    last_line = printed.splitlines()[-1]
     before, after = map(int, re.fullmatch(r"on target: (\d+)% -> (\d+)%", last_line).groups())
     assert after > before + 30
-    assert transformers.AutoModelForCausalLM.from_pretrained(names["folder"]).generation_config.eos_token_id == [0]
+    saved = transformers.AutoModelForCausalLM.from_pretrained(names["folder"]).generation_config
+    assert saved.eos_token_id == [0] and saved.max_new_tokens > 100  # it isn't cut off where training was
+
+
+def test_the_instruction_is_a_constant_at_the_top(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lm = save_word_lm("lm", ["Be", "brief", ".", "kite", "please"])
+    names = run_page("examples/chat.py", MODEL=lm, STEPS=0, TOKENS=1, INSTRUCTION="{question} please")
+    assert names["tokenizer"].decode(names["encode"]("kite")) == "Be brief . kite please"
 
 
 def test_chat_stays_put_while_its_rule_is_never_met(tmp_path, monkeypatch, capsys):

@@ -60,12 +60,12 @@ def test_the_walkthrough_follows_an_episode(script, tmp_path, monkeypatch, capsy
     monkeypatch.chdir(tmp_path)
     save_word_lm(run.DEFAULTS["model"][1], ["good", "bad"])
     save_classifier(run.DEFAULTS["reward_model"][1])
-    script("docs/walkthrough.py")
+    script("docs/walkthrough.py", "--set", "STEPS=2", "KL_COEF=0.3", "CLIP=inf")
     table = capsys.readouterr().out.split("\n\n")[1]
     rows = [[float(x) for x in line.split()[-8:]] for line in table.split("\n")[1:]]
     assert len(rows) == 16
     for logprob, reference, reward, value, advantage, returns, *_ in rows[:-1]:
-        assert (reward, returns) == pytest.approx((0.1 * (reference - logprob), advantage + value), abs=0.02)
+        assert (reward, returns) == pytest.approx((0.3 * (reference - logprob), advantage + value), abs=0.02)
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import train
 
+MINIMUM_OF_MEANS = "(ratio * advantages).mean(), (ratio.clamp(1 - clip, 1 + clip) * advantages).mean()"
 PAGE = (ROOT / "docs/exercises.md").read_text("utf-8")
 
 
@@ -61,11 +62,20 @@ def verdicts(title, capsys, mistake=("", "")):
 def test_write_gae(capsys):
     assert verdicts("Write gae", capsys) == "gae: right\npolicy_loss: not written yet\n"
     assert "lam 0.0 give" in verdicts("Write gae", capsys, ("+= lam *", "+="))
+    assert "changed its inputs" in verdicts("Write gae", capsys, ("rewards + next_values", "rewards.add_(next_values)"))
 
 
 def test_write_policy_loss(capsys):
     assert verdicts("Write policy loss", capsys) == "gae: not written yet\npolicy_loss: right\n"
-    assert "a ratio of 1.5" in verdicts("Write policy loss", capsys, ("torch.min", "torch.max"))
+    assert "ratios [[1.5]]" in verdicts("Write policy loss", capsys, ("torch.min", "torch.max"))
+    for mistake in [
+        ("ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages", MINIMUM_OF_MEANS),
+        ("(logprobs - old_logprobs)", "(logprobs.mean() - old_logprobs.mean())"),
+        ("* advantages", "* advantages.mean()"),
+        ("advantages).mean()", "advantages).sum(1).mean()"),
+        ("1 - clip, 1 + clip", "0.8, 1.2"),
+    ]:
+        assert "policy_loss: ratios [[1.5, 0.5" in verdicts("Write policy loss", capsys, mistake)
     assert "not its gradient" in verdicts("Write policy loss", capsys, (").exp()", ").exp().detach()"))
 
 

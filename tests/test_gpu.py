@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from conftest import ROOT, TEXTS, metrics_of, read_json, run_page, save_chat_lm, save_word_lm
+from conftest import TEXTS, metrics_of, read_json, run_lab, run_page, save_chat_lm, save_word_lm
 from mock_gpu import mock_gpu
 
 import train
@@ -134,16 +134,11 @@ def test_chat(gpu):
     assert "advantages" in names
 
 
-def test_the_notebook(gpu, parts, monkeypatch):
-    monkeypatch.chdir(ROOT / "examples")
-    names = {"display": lambda bundle, raw: None}
+def test_the_notebook(gpu, parts):
+    lm = save_word_lm("lm", ["good", "bad"])
     with gpu():
-        for cell in json.loads((ROOT / "examples/lab.ipynb").read_bytes())["cells"]:
-            if "outputs" in cell:
-                exec("".join(cell["source"]), names)
-            if "parameters" in cell["metadata"].get("tags", []):
-                names["PIECES"] = {name: parts[name] for name in ("model", "reward_model", "data")}
-                names["PLAIN_STEPS"], names["CONTROL_STEPS"] = 2, 1
+        _, figures = run_lab(MODEL=lm, CLASSIFIER=parts["reward_model"], STEPS=1, TOKENS=3)
+    assert len(figures) == 4
 
 
 @pytest.mark.parametrize(

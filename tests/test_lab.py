@@ -1,61 +1,104 @@
-"""examples/lab.ipynb."""
+"""examples/lab.ipynb, run cell by cell on tiny models."""
 
+import ast
 import json
-import os
-import subprocess
-import sys
-import types
+import re
 
+import matplotlib.pyplot as plt
 import pytest
-import torch
-from conftest import ROOT
+from conftest import LAB, ROOT, run_lab, save_word_lm
 
-CELLS = [cell for cell in json.loads((ROOT / "examples/lab.ipynb").read_bytes())["cells"] if "outputs" in cell]
-
-
-def test_the_notebook_runs(parts, monkeypatch):
-    monkeypatch.chdir(ROOT / "examples")
-    pictures = []
-    names = {"display": lambda bundle, raw: pictures.append(bundle["image/png"])}
-    for cell in CELLS:
-        exec("".join(cell["source"]), names)
-        if "parameters" in cell["metadata"].get("tags", []):
-            names["PIECES"] = {name: parts[name] for name in ("model", "reward_model", "data")}
-            names["PLAIN_STEPS"] = names["CONTROL_STEPS"] = 2
-        if "ppo.whiten" in "".join(cell["source"]):  # its step by hand is the trainer's
-            by_hand = names["advantages"], names["returns"]
-            torch.testing.assert_close(by_hand, names["trainer"].estimate(names["batch"]))
-    assert len(pictures) >= 3 and all(picture.startswith(b"\x89PNG") for picture in pictures)
+CELLS = [cell for cell in json.loads(LAB.read_bytes())["cells"] if cell["cell_type"] == "code"]
+NAMES = ["kl_penalized_rewards", "gae", "policy_loss"]
 
 
-def test_the_notebook_holds_the_outputs_of_one_clean_run():
+def tagged(tag):
+    return ["".join(cell["source"]) for cell in CELLS if tag in cell["metadata"].get("tags", [])]
+
+
+def solution(name):
+    source = tagged("solution")[NAMES.index(name)]
+    return source[source.index("def ") : source.index("\n\n\n")].replace("def our_", "def ")
+
+
+@pytest.fixture
+def sizes(parts, tmp_path):
+    lm = save_word_lm(tmp_path, ["good", "dull", "$$"])
+    return dict(MODEL=lm, CLASSIFIER=parts["reward_model"], STEPS=2, TOKENS=4)
+
+
+def test_its_code_is_that_of_minimal():
+    cells = re.sub(r".*# lab only\n?", "", "\n".join(tagged("page"))).replace("def our_", "def ")
+    page = ast.parse((ROOT / "examples/minimal.py").read_text("utf-8")).body[1:]  # without its docstring
+    assert list(map(ast.unparse, ast.parse(cells).body)) == list(map(ast.unparse, page))
+
+
+def test_it_needs_nothing_else_and_asks_for_a_gpu():
+    code = "\n".join("".join(cell["source"]) for cell in CELLS)
+    imported = set(re.findall(r"^\s*(?:import|from) (\w+)", code, re.M))
+    assert imported == {"copy", "inspect", "matplotlib", "torch", "transformers"}
+    assert json.loads(LAB.read_bytes())["metadata"]["accelerator"] == "GPU"
+
+
+def test_untouched_it_trains_with_our_code_says_so_and_draws(sizes, capsys):
+    _, figures = run_lab(**sizes)
+    printed = capsys.readouterr().out
+    assert printed.count("Not written yet.") == 3 and "Right." not in printed
+    assert "Training with our kl_penalized_rewards, our gae, our policy_loss" in printed
+    assert [len(figure.axes) for figure in figures] == [2, 4, 2, 1] and not plt.get_fignums()
+
+
+def test_training_runs_on_the_students_code(sizes, capsys):
+    yours = {name: solution(name).replace("    return ", f"    calls.append({name!r})\n    return ") for name in NAMES}
+    names, _ = run_lab({name: f"calls = []\n{source}" for name, source in yours.items()}, **sizes)
+    printed = capsys.readouterr().out
+    assert printed.count("Right.") == 3 and "Training with your kl_penalized_rewards, your gae, your policy" in printed
+    assert names["calls"][-8:] == [*NAMES, "policy_loss"] * 2
+    assert (names["TOKENS"], names["LAM"]) == (4, 0.95)  # the checks have put the constants back
+
+
+LOSS = "torch.min(ratio * advantages, clipped_ratio * advantages).mean()"
+
+
+@pytest.mark.parametrize(
+    "name, right, wrong",
+    [
+        ("kl_penalized_rewards", "-KL_COEF", "KL_COEF"),
+        ("kl_penalized_rewards", "-KL_COEF", "-0.1"),
+        ("kl_penalized_rewards", "ref_logprobs)", "ref_logprobs).abs()"),
+        ("kl_penalized_rewards", "[:, -1] += task_rewards", " += task_rewards[:, None]"),
+        ("kl_penalized_rewards", "[:, -1] +=", "[:, -1] ="),
+        ("kl_penalized_rewards", "[:, -1]", "[:, 0]"),
+        ("kl_penalized_rewards", "(logprobs - ref_logprobs)", "logprobs.sub_(ref_logprobs)"),
+        ("gae", "reversed(range(TOKENS))", "range(TOKENS)"),
+        ("gae", "LAM * next_advantage", "next_advantage"),
+        ("gae", "+ next_value", "+ LAM * next_value"),
+        ("gae", "= values[:, t], advantages[:, t]", "= values[:, t], delta"),
+        ("gae", "torch.zeros_like(rewards)", "rewards"),
+        ("gae", "advantages + values", "rewards + values"),
+        ("gae", ", advantages + values", ""),
+        ("policy_loss", LOSS, "torch.min((ratio * advantages).mean(), (clipped_ratio * advantages).mean())"),
+        ("policy_loss", "(logprobs - old_logprobs)", "(logprobs.mean() - old_logprobs.mean())"),
+        ("policy_loss", "* advantages", "* advantages.mean()"),
+        ("policy_loss", LOSS, "(clipped_ratio * advantages).mean()"),
+        ("policy_loss", LOSS, "(torch.min(ratio, clipped_ratio) * advantages).mean()"),
+        ("policy_loss", "-torch.min", "torch.min"),
+        ("policy_loss", ".mean()", ".sum(1).mean()"),
+        ("policy_loss", "1 - CLIP, 1 + CLIP", "0.8, 1.2"),
+        ("policy_loss", ".exp()", ".exp().detach()"),
+    ],
+)
+def test_a_check_rejects_a_usual_mistake(name, right, wrong):
+    assert right in solution(name)
+    names = {}
+    for source in (*("".join(cell["source"]) for cell in CELLS[:2]), solution(name).replace(right, wrong)):
+        exec(source, names)
+    with pytest.raises(AssertionError, match="should"):
+        exec(tagged("check")[NAMES.index(name)], names)
+
+
+def test_it_holds_the_outputs_of_one_clean_run():
     outputs = [output for cell in CELLS for output in cell["outputs"]]
     assert [cell["execution_count"] for cell in CELLS] == list(range(1, len(CELLS) + 1))
-    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 3
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 4
     assert not any(output["output_type"] == "error" for output in outputs)
-
-
-@pytest.mark.parametrize("uploaded", [True, False])
-def test_the_notebook_finds_its_folder_on_colab_and_again_after_a_restart(tmp_path, monkeypatch, uploaded):
-    def command(words, check):
-        commands.append(words[1])
-        if words[0] == "git":
-            words[-1].mkdir()  # which fails, as git does, if it is there
-            (words[-1] / "ppo.py").touch()
-
-    def first_cell():
-        monkeypatch.chdir(tmp_path)
-        exec("".join(CELLS[0]["source"]).replace('REPOSITORY = ""', 'REPOSITORY = "somewhere"'), {})
-
-    commands = []
-    monkeypatch.setattr(subprocess, "run", command)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    if uploaded:
-        (tmp_path / "mine").mkdir()
-        (tmp_path / "mine/ppo.py").touch()
-    with monkeypatch.context() as old, pytest.raises(SystemExit, match="restart the runtime"):
-        old.setitem(sys.modules, "pyarrow", types.SimpleNamespace(__version__="1.0"))
-        first_cell()
-    first_cell()
-    assert os.path.exists("ppo.py") and commands.count("clone") == (not uploaded)
-    assert json.loads((ROOT / "examples/lab.ipynb").read_bytes())["metadata"]["accelerator"] == "GPU"

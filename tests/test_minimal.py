@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 import transformers
-from conftest import ROOT, run_page, save_classifier, save_lm
+from conftest import ROOT, run_page, save_classifier, save_lm, save_word_lm
 from torch.testing import assert_close
 
 import model
@@ -45,17 +45,64 @@ def test_minimal_learns_with_nothing_of_ours(replacements, capsys):
     assert not set(names["openings"][: len(names["training"])]) & set(names["openings"][len(names["training"]) :])
 
 
-def test_the_maths_of_minimal_is_that_of_the_stage_files(replacements):
-    page = types.SimpleNamespace(**run_page("examples/minimal.py", STEPS=2))
+@pytest.fixture
+def page(parts, tmp_path):
+    """page(EPOCHS=2) runs it for two steps, with other constants, and gives its names."""
+
+    def run(source=None, dtype=torch.float32, **constants):
+        lm = save_word_lm(tmp_path / "lm", ["good", "bad", "film"], dtype=dtype, initializer_range=0.2)
+        constants = dict(MODEL=lm, CLASSIFIER=parts["reward_model"], STEPS=2) | constants
+        return types.SimpleNamespace(**run_page("examples/minimal.py", source, **constants))
+
+    return run
+
+
+def test_the_maths_of_minimal_is_that_of_the_stage_files(page, capsys):
+    page = page()
     s, mask = train.Settings(preset="plain"), torch.ones_like(page.rewards)
-    old, values = page.old_logprobs, page.old_values
-    rewards = reward.kl_penalized_rewards(page.task_rewards, old, page.ref_logprobs, mask, kl_coef=s.kl_coef)
+    old, values, centred = page.old_logprobs, page.old_values, page.task_rewards - page.task_rewards.mean()
+    rewards = reward.kl_penalized_rewards(centred, old, page.ref_logprobs, mask, kl_coef=s.kl_coef)
     advantages, returns = ppo.gae(rewards, values, mask, gamma=s.gamma, lam=s.lam)
     assert_close((page.rewards, page.advantages, page.returns), (rewards, ppo.whiten(advantages, mask), returns))
     moved = old + torch.randn_like(old)  # far enough to be clipped on both sides
     assert_close(page.policy_loss(moved, old, advantages), ppo.policy_loss(moved, old, advantages, mask, clip=s.clip))
     rows = page.rows
-    assert_close(page.value_loss, ppo.value_loss(page.values, values[rows], returns[rows], mask[rows], clip=torch.inf))
+    half_of_it = ppo.value_loss(page.values, values[rows], returns[rows], mask[rows], clip=torch.inf)
+    assert_close(page.value_loss, 2 * half_of_it)
     queries, responses = page.tokens.tensor_split([-s.response_tokens], dim=1)
     assert_close(page.ref_logprobs, model.Policy(page.reference)(queries, responses)[0], atol=1e-4, rtol=0)
     assert (page.BATCH_SIZE, page.MINIBATCH_SIZE) == (s.batch_size, s.minibatch_size)
+    _, still_to_come = ppo.gae(rewards, values, mask, gamma=1, lam=1)
+    assert f"explained {ppo.explained_variance(values, still_to_come, mask):+.2f}" in capsys.readouterr().out
+
+
+def test_each_epoch_is_a_pass_and_its_last_ratios_are_reported(page, capsys):
+    page = page(EPOCHS=3, CLIP=0.01)
+    assert {int(state["step"]) for state in page.optimizer.state.values()} == {2 * 3 * 2}
+    old = page.old_logprobs[page.rows]
+    clipped, _ = ppo.ratio_metrics(page.logprobs, old, torch.ones_like(old).bool(), clip=0.01)
+    assert clipped > 0 and f"clipped {clipped:.2f}" in capsys.readouterr().out.splitlines()[1]
+
+
+def test_a_value_knows_nothing_of_its_own_token_or_later_ones(page):
+    page = page()
+    changed = page.tokens.clone()
+    changed[:, -5:] = (changed[:, -5:] + 1) % 5
+    before, after = (page.evaluate(page.policy, tokens)[1] for tokens in (page.tokens, changed))
+    assert_close(before[:, :-4], after[:, :-4])
+    assert (before[:, -4] != after[:, -4]).all()
+
+
+def test_a_model_stored_in_bf16_trains_in_fp32(page):
+    page = page(dtype=torch.bfloat16)
+    assert page.policy.dtype == torch.float32 and page.kl != 0
+
+
+def test_a_transformers_that_ignores_the_cache_samples_the_same(page, monkeypatch):
+    with_cache, forward = page().tokens, transformers.GPT2LMHeadModel.forward
+
+    def older(self, tokens, cache=None, **options):
+        return forward(self, tokens, use_cache=False, **options)
+
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "forward", older)
+    assert torch.equal(page().tokens, with_cache)
