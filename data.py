@@ -15,6 +15,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -115,16 +116,28 @@ class Refusal(ValueError):
 
 def read_texts(source: str, column: str = "text") -> Iterator[str]:
     """The non-empty texts of a file or of a hub data set's train split, in order and unchanged."""
-    path = Path(source)
-    is_file = path.is_file() or path.suffix.lower() in SUFFIXES or (path.is_absolute() and not path.is_dir())
-    try:
-        for cell in read_file(path, column) if is_file else read_hub(source, column):
+    with refusing(source):
+        for cell in read_cells(source, column):
             if cell is not None and not isinstance(cell, str):
                 raise Refusal(f"the column {column!r} holds {cell!r:.40}, which is not text")
             if cell and b"\0" in cell.encode():  # UTF-16 without its byte-order mark
                 raise UnicodeError
             if cell and not cell.isspace():
                 yield cell
+
+
+def read_cells(source: str, column: str) -> Iterator[Any]:
+    """Every cell of a column, whatever it holds, so that the columns of one source line up."""
+    path = Path(source)
+    is_file = path.is_file() or path.suffix.lower() in SUFFIXES or (path.is_absolute() and not path.is_dir())
+    return read_file(path, column) if is_file else read_hub(source, column)
+
+
+@contextmanager
+def refusing(source: str) -> Iterator[None]:
+    """Turn what goes wrong in reading into a refusal that names the source."""
+    try:
+        yield
     except UnicodeError:
         raise Refusal(f'{source} is not UTF-8, or holds NUL bytes: save it as UTF-8 (in Excel, "CSV UTF-8")') from None
     except (Refusal, csv.Error) as error:

@@ -17,7 +17,8 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
 import best_of_n
 import dpo
-from pairs import read_pairs, split
+from pair_data import split
+from pair_flags import read_pairs
 
 import data
 import model

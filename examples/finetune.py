@@ -27,6 +27,7 @@ import ppo
 import reward
 import run
 from run.labels import Example, read_labelled
+from run.loading import load_padding_tokenizer
 
 BATCH_SIZE, WARMUP_STEPS, HELD_OUT = 16, 8, 500
 OPENING_TOKENS = 40  # PPO only ever asks for the beginning of a text
@@ -207,10 +208,7 @@ def load_encoder(name: str, classes: list[str]) -> tuple[Any, Any]:
         use_kernels=False,  # or `train()` on CUDA would fetch kernels from the hub
     )
     vars(classifier.config).pop("function_to_apply", None)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    if tokenizer.pad_token is None:
-        raise run.Refusal(f"--encoder {name} has no pad token: choose an encoder such as BERT")
-    return classifier, tokenizer
+    return classifier, load_padding_tokenizer(name, classifier)
 
 
 def main() -> None:

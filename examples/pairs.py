@@ -3,28 +3,23 @@
 python examples/pairs.py --out pairs.jsonl    writes 1,000 model-labelled pairs, in about four minutes on two CPU cores
 """
 
-import hashlib
 import json
 import random
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 from tqdm import tqdm
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the stage files are
+sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # its neighbours, and the stage files
+import pair_data
+from pair_data import Pair, split  # noqa: F401 (public here too)
+from pair_flags import read_pairs  # noqa: F401
+
 import data
 import run
 import train
 
 SAMPLES = 3  # to each prompt. Two are often so alike that their order is luck
-
-
-class Pair(NamedTuple):
-    prompt: str
-    chosen: str
-    rejected: str
 
 
 def make_pairs(trainer: train.Trainer, count: int) -> list[Pair]:
@@ -43,42 +38,14 @@ def make_pairs(trainer: train.Trainer, count: int) -> list[Pair]:
     return pairs
 
 
-def read_pairs(path: Path, *, length: Callable[[str, str], int], limit: int) -> list[Pair]:
-    """Every pair of a file. `length` counts the tokens of a prompt with one response."""
-    pairs = []
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
-        try:
-            if text := line.decode("utf-8-sig").strip():
-                pairs.append(pair := to_pair(json.loads(text)))
-                if max(length(pair.prompt[: 32 * limit], response[: 32 * limit]) for response in pair[1:]) > limit:
-                    raise ValueError(f"the pair is too long: the model reads {limit} tokens of prompt and response")
-        except (UnicodeError, json.JSONDecodeError):
-            raise run.Refusal(f"{path}, line {number}: expected one JSON object a line, in UTF-8") from None
-        except ValueError as error:
-            raise run.Refusal(f"{path}, line {number}: {error}") from None
-    return pairs
-
-
 def to_pair(row: object) -> Pair:
+    """The pair in one parsed line of JSON."""
     for key in Pair._fields:
-        if not isinstance(row, dict) or key not in row:
+        if not isinstance(row, dict) or row.get(key) is None:
             raise ValueError(f"the key {key!r} is missing")
-        if isinstance(row[key], list):
-            raise ValueError(f"{key!r} is a list: turn chat messages into a plain string, with apply_chat_template")
-        if not isinstance(row[key], str):
-            raise ValueError(f"{key!r} is not a string")
-        row[key].encode()  # JSON can hold half a character, which no tokenizer reads
-    return Pair(*(row[key] for key in Pair._fields))  # type: ignore[index]
-
-
-def split(pairs: list[Pair]) -> tuple[list[Pair], list[Pair]]:
-    """Training and held-out pairs. An eighth of the prompts, at most 200, are held out, with all of their pairs."""
-    prompts = sorted({pair.prompt.strip() for pair in pairs}, key=lambda text: hashlib.sha256(text.encode()).digest())
-    if len(prompts) < 2:
-        raise run.Refusal("--pairs needs at least 2 distinct prompts, to hold one out")
-    held = set(prompts[: min(len(prompts) // 8 + 1, 200)])
-    training = [pair for pair in pairs if pair.prompt.strip() not in held]
-    return training, [pair for pair in pairs if pair.prompt.strip() in held]
+    assert isinstance(row, dict)
+    pair_data.check_cells([row[key] for key in Pair._fields], "the row")
+    return pair_data.make_pair([row["prompt"]], row["chosen"], row["rejected"], chat=False)
 
 
 parser = run.Parser(description=__doc__)

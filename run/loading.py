@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import torch
+import transformers
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import data
 import model
@@ -91,6 +93,16 @@ def load_reference(trainer: Any, lm: Any) -> Any:
         raise Refusal(f"--reference {trainer.s.reference} has another vocabulary than --model")
     model.check_length(other, query=trainer.longest_query, response=trainer.s.response_tokens)
     return other
+
+
+def load_padding_tokenizer(name: str, classifier: PreTrainedModel) -> PreTrainedTokenizerBase:
+    """For an example's --encoder, which trains on padded batches. A decoder finds a text's end by the pad token."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
+    config = classifier.config.get_text_config()
+    if tokenizer.pad_token_id not in range(config.vocab_size):
+        raise Refusal(f"--encoder {name} has no pad token: choose an encoder such as BERT")
+    config.pad_token_id = classifier.config.pad_token_id = tokenizer.pad_token_id
+    return tokenizer
 
 
 def check_tokens(s: Settings, lm: Any, tokenizer: Any, prompts: list[data.Tokens]) -> None:

@@ -24,6 +24,7 @@ class Trainer(Protocol):
 
     s: Settings
     tokenizer: PreTrainedTokenizerBase
+    controls: list[data.Tokens]
     prompts: list[data.Tokens]
     held_out: list[data.Tokens]
     kl_coef: float
@@ -134,6 +135,7 @@ def introduce(trainer: Trainer, config: dict[str, Any], folder: Path) -> None:
         "reward": config["reward"] or config["reward_model"],
         "data": f"{config['data']} ({len(trainer.prompts):,} training prompts, {distinct:,} distinct)",
         "folder": folder,
+        "a query": repr(trainer.tokenizer.decode(trainer.controls[0] + trainer.prompts[0])),
     }
     say("\n".join(f"{name:<10}{value}" for name, value in parts.items() if value))
 

@@ -5,11 +5,12 @@ import math
 import random
 import re
 import runpy
+import shutil
 
 import pytest
 import torch
 import transformers
-from conftest import ROOT, TEXTS, read_json, read_lines, save_classifier, save_lm
+from conftest import END, ROOT, TEXTS, read_json, read_lines, run_page, save_classifier, save_lm, save_word_lm
 from torch import tensor
 
 import model
@@ -35,7 +36,7 @@ def fit(script, parts, tmp_path):
     transformers.AutoConfig.from_pretrained(encoder, initializer_range=0.02).save_pretrained(encoder)
     models = {
         "reward_model": ["--encoder", encoder],
-        "dpo": ["--model", parts["model"], "--reward-model", parts["reward_model"]],
+        "dpo": ["--model", parts["model"]],
     }
 
     def call(name, rows, *flags):
@@ -68,8 +69,13 @@ def test_the_reward_model_learns_a_planted_preference_and_ppo_takes_it(fit, tmp_
 
 
 def test_dpo_learns_a_planted_preference_and_saves_a_plain_model(fit, parts, tmp_path, capsys):
-    fit("dpo", PLANTED, "--lr", 3e-3)
-    assert re.fullmatch(r"positive: \d+% -> \d+%", capsys.readouterr().out.splitlines()[-1])
+    fit("dpo", PLANTED, "--lr", 3e-3, "--reward-model", parts["reward_model"])
+    *_, sentiment, log_ratios, agreement = capsys.readouterr().out.splitlines()
+    assert re.fullmatch(r"positive: \d+% -> \d+%", sentiment) and agreement.startswith("held-out agreement: 100% of")
+    _, held_out = pairs["split"]([pairs["Pair"](**row) for row in PLANTED])
+    before, after = (model.load_lm(str(x)) for x in (parts["model"], tmp_path / "out"))
+    before, after = (dpo["response_logprobs"](model.Policy(lm), its, held_out) for lm, its in (before, after))
+    assert log_ratios.endswith("chosen {:+.2f}, rejected {:+.2f}".format(*(after - before).mean(1)))
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     good, bad = tokenizer.encode(" good bad")
     odds = []
@@ -81,16 +87,45 @@ def test_dpo_learns_a_planted_preference_and_saves_a_plain_model(fit, parts, tmp
     assert odds[1] > odds[0] + 0.7
 
 
-def test_a_response_counts_alone_whatever_the_lengths_beside_it(tmp_path):
-    lm, tokenizer = model.load_lm(save_lm(tmp_path, n_positions=12))
+def test_a_response_counts_alone_with_its_end_whatever_the_lengths_beside_it(tmp_path):
+    lm, tokenizer = model.load_lm(save_lm(tmp_path, n_positions=13, initializer_range=0.2))
     rows = [(" film" * 11, " good", ""), (" My", " bad" * 11, " dull"), ("", " good", " bad")]
     ours = dpo["response_logprobs"](model.Policy(lm), tokenizer, [pairs["Pair"](*row) for row in rows])
     for column, (prompt, *responses) in enumerate(rows):
         for side, response in enumerate(responses):
-            start, ids = tokenizer.encode(prompt) or [0], tokenizer.encode(response)
+            start, ids = tokenizer.encode(prompt) or [0], tokenizer.encode(response) + [0]
             logprobs = lm(tensor([start + ids])).logits[0, len(start) - 1 :].log_softmax(1)
             expected = sum(logprobs[t, token].item() for t, token in enumerate(ids))
             assert ours[side, column].item() == pytest.approx(expected, abs=1e-4)
+
+
+def test_logits_are_computed_only_where_the_sides_differ(parts):
+    lm, tokenizer = model.load_lm(parts["model"])
+    policy, shapes = model.Policy(lm), []
+    lm.get_output_embeddings().register_forward_hook(lambda layer, inputs, logits: shapes.append(logits.shape[:2]))
+    dpo["response_logprobs"](policy, tokenizer, [pairs["Pair"](" film" * 300 + " ", "good", "bad")])
+    assert shapes == [(2, 2)]  # one word, and the end
+
+
+def test_dpo_learns_to_stop_and_needs_no_classifier_for_it(fit, parts, tmp_path, monkeypatch):
+    monkeypatch.setattr(reward, "load_classifier", None)
+    fit("dpo", [row | dict(rejected=" good film") for row in PLANTED[:200]], "--lr", 3e-3)
+    chances = []
+    for folder in (parts["model"], tmp_path / "out"):
+        lm, tokenizer = model.load_lm(str(folder))
+        chances.append(lm(tensor([tokenizer.encode(" My cast was good")])).logits[0, -1].softmax(0)[0])
+    assert chances[1] > 1.3 * chances[0]
+
+
+def test_a_chat_model_trains_through_its_template_and_stops_where_it_did(fit, tmp_path, capsys):
+    lm = save_word_lm(tmp_path / "lm", ["Why", "so", "no", *map(str, range(20))], "llama", eos_token_id=[0, 4])
+    rows = [dict(question=f"Why {i}", chosen="so", rejected="no") for i in range(20)]
+    fit("dpo", rows, "--model", lm, "--chat", "--prompt-column", "question")
+    printed = capsys.readouterr().out
+    assert re.search(r"chosen  'Why \d+ so'\n +rejected  'Why \d+ no'", printed)
+    assert len(re.findall(r"^  'User: Why \d+' -> ", printed, re.M)) == 2 * 3  # held-out answers, before and after
+    saved = read_json(tmp_path / "out/generation_config.json")
+    assert saved["eos_token_id"] == [0, 4] and saved["max_new_tokens"] == 256
 
 
 def test_no_prompt_is_on_both_sides():
@@ -105,16 +140,16 @@ def test_no_prompt_is_on_both_sides():
 @pytest.mark.parametrize(
     "row, cause",
     [
-        (dict(prompt="a", chosen="b"), "'rejected' is missing"),
-        (dict(prompt="a", chosen=[dict(role="assistant", content="b")], rejected="c"), "chat messages"),
-        (dict(prompt=None, chosen="b", rejected="c"), "not a string"),
-        (dict(prompt="a", chosen="b", rejected=" film" * 1100), "too long"),
+        (dict(prompt="a", chosen="b"), "no column 'rejected'"),
+        (dict(chosen="a", rejected="b"), "no column 'prompt'"),
+        (dict(prompt="a", chosen=["b"], rejected="c"), "role and content"),
+        (dict(prompt=True, chosen="b", rejected="c"), "not a string"),
         (dict(prompt="\ud83d", chosen="b", rejected="c"), "UTF-8"),
         ("{", "JSON"),
     ],
 )
 def test_a_bad_pair_gets_one_line_with_its_number(fit, tmp_path, name, row, cause):
-    with pytest.raises(SystemExit, match=f"line 4: .*{cause}"):
+    with pytest.raises(SystemExit, match=f"line 4.*{cause}"):
         fit(name, [*PLANTED[:2], "", row])
     assert not (tmp_path / "out").exists()
 
@@ -152,3 +187,64 @@ def test_held_out_pairs_are_never_trained_on(fit, monkeypatch, name):
     monkeypatch.setattr(torch.nn.functional, "logsigmoid", lambda x: counts.append(len(x)) or logsigmoid(x))
     fit(name, PLANTED[:40])
     assert sum(counts) == len(pairs["split"]([pairs["Pair"](**row) for row in PLANTED[:40]])[0]) < 40
+
+
+@pytest.mark.parametrize("name", ["reward_model", "dpo"])
+def test_pairs_that_cannot_teach_are_skipped_and_counted_or_refused_if_most(fit, capsys, name):
+    long, alike = PLANTED[0] | dict(rejected=" film" * 1100), PLANTED[0] | dict(rejected=" good")
+    with pytest.raises(SystemExit, match="21 of 41 pairs skipped .21 too long"):
+        fit(name, PLANTED[:20] + [long] * 21)
+    with pytest.raises(SystemExit, match="5 of 5 pairs skipped .5 with sides that tokenize alike"):
+        fit(name, [alike] * 5)
+    fit(name, PLANTED[:20] + [long] * 2 + [alike] * 30 + [PLANTED[0] | dict(chosen=None)])
+    reasons = r"2 too long .*, 30 with sides that tokenize alike, 1 without a prompt or a response"
+    assert re.search(rf"33 of 53 pairs skipped \({reasons}\)", capsys.readouterr().out)
+
+
+def test_an_uncased_encoder_cannot_learn_capitals(fit):
+    with pytest.raises(SystemExit, match="tokenize alike"):
+        fit("reward_model", [row | dict(rejected=" GOOD") for row in PLANTED[:9]])
+
+
+@pytest.mark.parametrize("name", ["reward_model", "dpo"])
+def test_a_seeded_sample_is_trained_on_for_some_epochs(fit, tmp_path, monkeypatch, capsys, name):
+    counts, logsigmoid, shown = [], torch.nn.functional.logsigmoid, []
+    monkeypatch.setattr(torch.nn.functional, "logsigmoid", lambda x: counts.append(len(x)) or logsigmoid(x))
+    for seed in (0, 0, 1):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        fit(name, PLANTED, "--max-pairs", 9, "--epochs", 3, "--seed", seed)
+        shown.append(capsys.readouterr().out)
+    assert shown[0] == shown[1] and shown[0].splitlines()[2] != shown[2].splitlines()[2]
+    assert "of 9 pairs skipped. Training on 7, and holding out 2" in shown[0] and sum(counts) == 3 * 3 * 7
+
+
+def test_a_decoder_with_a_pad_token_in_its_tokenizer_alone_becomes_a_reward_model(fit, tmp_path):
+    decoder = save_lm(tmp_path / "decoder", "llama")
+    transformers.AutoTokenizer.from_pretrained(decoder, pad_token=END, padding_side="left").save_pretrained(decoder)
+    fit("reward_model", PLANTED, "--encoder", decoder, "--lr", 3e-3)
+    good, bad = reward.Classifier(str(tmp_path / "out")).logits([" My cast was good", " My cast was dull film"])
+    assert good > bad
+
+
+@pytest.mark.parametrize("name", ["reward_model", "dpo"])
+def test_above_its_line_a_script_needs_only_the_stage_files_and_pair_data(name):
+    source = (ROOT / f"examples/{name}.py").read_text("utf-8").partition("# The method ends here")[0]
+    source += (ROOT / "examples/pair_data.py").read_text("utf-8")
+    ours = {"run", *(path.stem for pattern in ("*.py", "examples/*.py") for path in ROOT.glob(pattern))}
+    assert ours & set(re.findall(r"^\s*(?:import|from) (\w+)", source, re.M)) <= {"data", "model", "pair_data"}
+    assert callable(run_page(f"examples/{name}.py", source)["fit"])
+
+
+def test_the_released_readers_still_read(tmp_path):
+    path = save(tmp_path / "pairs", [*PLANTED[:2], PLANTED[2] | dict(chosen="x" * 99)])
+    expected = [pairs["to_pair"](row) for row in PLANTED[:2]]
+    assert pairs["read_pairs"](path, length=lambda prompt, response: len(prompt + response), limit=50) == expected
+    assert expected == [tuple(row.values()) for row in PLANTED[:2]]
+    with pytest.raises(train.run.Refusal, match="line 2"):
+        pairs["read_pairs"](save(path, [PLANTED[0], "{"]), length=max, limit=50)
+
+
+def test_a_pair_is_the_best_and_the_worst_of_its_samples(trainer):
+    t, seen = trainer(), []
+    t.scorer = lambda prompts, completions, tasks: seen.extend(completions) or [1, 2, 0]
+    assert [pair[1:] for pair in pairs["make_pairs"](t, 1)] == [(seen[1], seen[2])]

@@ -110,3 +110,8 @@ def test_a_sample_that_the_terminal_cannot_show_does_not_end_the_run(monkeypatch
     with run.command_line():
         run.say(run.show(dict(reward=1, task="positive", prompt=" café", response="\x1b\n")))
     assert terminal.buffer.getvalue().strip() == rb"+1.00 [positive] caf\xe9|\x1b\n"
+
+
+def test_the_start_shows_a_whole_query(flags, tmp_path, capsys, no_pictures):
+    train.main(flags(out=tmp_path, steps=0, preset="plain", prompt_tokens=200))
+    assert re.search(r"^a query   ' \w+ \w+ was \w+'$", capsys.readouterr().out, re.M)
