@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 MODEL = "openai-community/gpt2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-STEPS = 12
+STEPS = 16
 BATCH_SIZE = 32  # episodes per step. An episode is a prompt with its response
 MINIBATCH_SIZE = 16  # episodes per gradient step
 EPOCHS = 1  # passes over each batch
@@ -28,7 +28,7 @@ policy = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(dev
 reference = copy.deepcopy(policy)  # never trained
 value_head = nn.Linear(policy.config.hidden_size, 1, bias=False, device=device)
 nn.init.zeros_(value_head.weight)  # it starts with no opinion
-optimizer = torch.optim.Adam(policy.parameters(), lr=1e-4)
+optimizer = torch.optim.Adam(policy.parameters(), lr=1e-4, fused=True)
 optimizer.add_param_group({"params": value_head.parameters(), "lr": 7e-3, "betas": (0.5, 0.999)})  # less momentum
 classifier = AutoModelForSequenceClassification.from_pretrained(CLASSIFIER, dtype=torch.float32).to(device)
 classifier_tokenizer = AutoTokenizer.from_pretrained(CLASSIFIER)
