@@ -1,0 +1,81 @@
+"""A dial for sentiment: sample from the vectors that steer.py saved, scaled to any strength.
+
+python examples/dial.py DIR "This film" --strength 0,0.5,1,2    0 is the original model, and 1 is as trained
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # its neighbours, and the stage files
+from steer import SteeredPolicy, read_vectors
+
+import data
+import model
+import run
+from run.loading import fingerprint
+
+
+def continuations(
+    policy: SteeredPolicy, tokenizer: PreTrainedTokenizerBase, query: list[int], task: int, noise: Tensor, stop: bool
+) -> list[str]:
+    """The query, continued under one task's vectors: a text for each row of `noise`."""
+    queries = torch.tensor([query] * len(noise), device=noise.device)
+    tasks = torch.full((len(noise),), task, device=noise.device)
+    responses, _, _ = policy.sample(queries, tasks, noise)
+    mask = model.response_mask(responses, model.end_tokens(policy.lm, tokenizer) if stop else [])
+    texts = [query + response[real].tolist() for response, real in zip(responses, mask, strict=True)]
+    return tokenizer.batch_decode(texts, skip_special_tokens=True)
+
+
+parser = run.Parser(description=__doc__)
+parser.add_argument("folder", type=Path, metavar="DIR", help="a finished run of steer.py")
+parser.add_argument("text", help="the opening to continue")
+numbers = run.converter(tuple[float, ...])
+parser.add_argument("--strength", type=numbers, default=(1.0,), help="one factor, or several with commas; default: 1")
+parser.add_argument("--samples", type=int, default=1, help="for each task and strength; default: %(default)s")
+parser.add_argument("--tokens", type=int, help="per sample; default: as many as in training")
+parser.add_argument("--seed", type=int, help="default: a random one")
+parser.add_argument("--model", help="the run's language model, if it has moved")
+
+
+def main() -> None:
+    args = parser.parse_args()
+    run.check_setting("strength", args.strength, {"least": -100, "most": 100})
+    run.check_setting("samples", args.samples, {"least": 1})
+    run.check_setting("tokens", args.tokens, {"least": 1})
+    run.check_setting("seed", args.seed, {"least": 0, "most": 2**63 - 1})
+    if not args.text.strip():
+        raise run.Refusal("the text is empty: give a few words to continue")
+    vectors = read_vectors(args.folder)
+    config = run.read_config(args.folder)
+
+    name = args.model or config["model"]
+    lm, tokenizer = run.Sources({}).load("model", name, model.load_lm)
+    if fingerprint(lm) != config["weights_sha256"]["model"]:
+        raise run.Refusal(f"these vectors were trained on other weights than {name} has")
+    prompt = tokenizer.encode(" " + args.text.lstrip(), add_special_tokens=False)
+    controls = [data.encode_control(None if config["no_control"] else task, tokenizer) for task in config["tasks"]]
+    queries = [control + prompt for control in controls]
+    tokens = args.tokens or config["response_tokens"]
+    advice = "shorten the text, or ask for fewer --tokens"
+    model.check_length(lm, query=max(map(len, queries)), response=tokens, advice=advice)
+    device = model.best_device()
+    policy = SteeredPolicy(lm, len(vectors), critic=False).to(device)
+
+    if args.seed is not None:
+        torch.manual_seed(args.seed)
+    noise = torch.rand(args.samples, tokens).to(device)  # the same draws throughout, so that only the vectors differ
+    for task, query in enumerate(queries):
+        for strength in args.strength:
+            policy.vectors.data = strength * vectors.to(device)
+            for text in continuations(policy, tokenizer, query, task, noise, config["stop_at_eos"]):
+                print(f"strength {strength:g}: {text!r}")
+
+
+if __name__ == "__main__":
+    with run.command_line(parser):
+        main()
