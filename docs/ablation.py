@@ -1,6 +1,6 @@
-"""Do the recall loss and early credit earn their place? One table, at equal training time.
+"""What do reward shaping (early credit) and the recall loss buy over textbook PPO? One table, at equal training time.
 
-python docs/ablation.py [--seeds N] [--cost X] [FLAGS]    also takes the flags of train.py; four runs for each seed
+python docs/ablation.py [--seeds N] [--cost X] [FLAGS]    also takes the flags of train.py; five runs for each seed
 """
 
 import statistics
@@ -18,6 +18,7 @@ VARIANTS = {
     "both": RECALL,
     "recall loss": RECALL + NO_CREDIT,
     "neither": NO_RECALL + NO_CREDIT,
+    "textbook PPO": [*NO_RECALL, *NO_CREDIT, "--lam", "0.95", "--raw-rewards"],
 }
 
 
@@ -43,21 +44,25 @@ def main() -> None:
     parser = run.Parser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--seeds", type=int, default=3, help="default: %(default)s")
     parser.add_argument(
-        "--cost", type=float, help="a step's time with early credit over without; default: as timed here"
+        "--cost", type=float, help="how many times longer a step takes with early credit; default: as timed here"
     )
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS), help="rows; default: all")
     args, flags = parser.parse_known_args()
     run.check_setting("seeds", args.seeds, {"least": 1})
     run.check_setting("cost", args.cost, {"above": 0})
     s = train.parse(flags)
     cost = args.cost or seconds_a_step(flags) / seconds_a_step(flags + NO_CREDIT)  # the recall loss costs no time
-    print("| | steps | objective |", " | ".join(f"hits, {task}" for task in s.tasks), "|")
-    for name, changes in VARIANTS.items():
+    print("| | steps | objective |", " | ".join(f"hits, {task}" for task in s.tasks), "| lambda |")
+    seeds = range(s.seed, s.seed + args.seeds)
+    for name in args.only:
+        changes = VARIANTS[name]
         steps = round(s.steps * cost) if "--score-every" in changes else s.steps
-        seeds = range(s.seed, s.seed + args.seeds)
         runs = [held_out_figures([*flags, *changes, f"--steps={steps}", f"--seed={seed}"]) for seed in seeds]
         objective, *hits = map(statistics.mean, zip(*runs, strict=True))
         each = ", ".join(f"{figures[0]:.2f}" for figures in runs)
-        print(f"| {name} | {steps} | {objective:.2f} ({each}) |", " | ".join(f"{x:.0%}" for x in hits), "|")
+        lam = run.settled(train.parse(flags + changes), classifier=not s.reward).lam
+        cells = [name, str(steps), f"{objective:.2f} ({each})", *(f"{x:.0%}" for x in hits), f"{lam:g}"]
+        print("|", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":

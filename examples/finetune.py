@@ -35,6 +35,7 @@ CLASSIFIER_TOKENS = 256  # of a text, at most
 SMALLEST_CLASS = 5  # distinct texts. A rarer label is most likely a slip
 LONGEST = 10_000  # characters of a text that are kept: more than either model reads
 SHORT = 700  # characters. A short text is cheap, and holds its verdict in few words
+CLASS_KL_COEF = 0.08  # for train.py, when there are three classes or more
 # What lvwerra/distilbert-imdb says, according to TRL's gpt2-sentiment-control notebook. The rewards assume this scale.
 ANCHORS = {"this movie was really bad!!": -2.7266, "this movie was really good!!": 2.5570}
 
@@ -174,17 +175,17 @@ def in_batches(rows: list[Example]) -> list[list[Example]]:
 
 parser = run.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 default = "default: %(default)s"
-parser.add_argument("--data", default="stanfordnlp/imdb", help=default)
-parser.add_argument("--text-column", default="text", help=default)
-parser.add_argument("--label-column", default="label", help=default)
-parser.add_argument("--out", type=Path, required=True, help="gets the folders lm and classifier")
-parser.add_argument("--model", default="openai-community/gpt2", help=default)
-parser.add_argument("--encoder", default="distilbert/distilbert-base-uncased", help=default)
-parser.add_argument("--lm-steps", type=int, default=80, help=default)
-parser.add_argument("--classifier-steps", type=int, default=120, help=default)
+parser.add_argument("--data", default="stanfordnlp/imdb", help=f"a file or hub data set of labelled texts; {default}")
+parser.add_argument("--text-column", default="text", help=f"the column that holds the texts; {default}")
+parser.add_argument("--label-column", default="label", help=f"the column that holds their classes; {default}")
+parser.add_argument("--out", type=Path, required=True, help="a new folder, for the subfolders lm and classifier")
+parser.add_argument("--model", default="openai-community/gpt2", help=f"the language model to start from; {default}")
+parser.add_argument("--encoder", default="distilbert/distilbert-base-uncased", help=f"the classifier's base; {default}")
+parser.add_argument("--lm-steps", type=int, default=80, help=f"gradient steps of the language model; {default}")
+parser.add_argument("--classifier-steps", type=int, default=120, help=f"gradient steps of the classifier; {default}")
 parser.add_argument("--positive-label", help="which of two labels is positive, if their names don't say")
 parser.add_argument("--no-rescale", action="store_true", help="leave the classifier's head as it was trained")
-parser.add_argument("--seed", type=int, default=0, help=default)
+parser.add_argument("--seed", type=int, default=0, help=f"seed of every random draw; {default}")
 
 
 def parse() -> argparse.Namespace:
@@ -239,7 +240,8 @@ def main() -> None:
 
     flags = {"--model": args.out / "lm", "--reward-model": args.out / "classifier", "--data": args.data}
     flags |= {"--text-column": args.text_column} if args.text_column != "text" else {}
-    flags |= {"--tasks": ",".join(classes)} if len(classes) > 2 else {}
+    if len(classes) > 2:  # the reward is then a log-probability, whose range is narrower than a logit's
+        flags |= {"--tasks": ",".join(classes), "--kl-coef": CLASS_KL_COEF}
     words = [f"{flag}{'=' if str(x).startswith('-') else ' '}{shlex.quote(str(x))}" for flag, x in flags.items()]
     print("Next: python train.py", *words)
 

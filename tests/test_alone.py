@@ -96,7 +96,8 @@ def test_every_package_that_we_import_is_required():
     code = [path for folder in (".", "run", "examples", "docs", "tests") for path in (ROOT / folder).glob("*.py")]
     required = set(re.findall(r"^\w+", (ROOT / "requirements.txt").read_text(), re.M))
     local = OURS | {"examples"} | {path.stem for path in code}
-    assert imports_of(*code) - local - sys.stdlib_module_names == required - {"setuptools"}
+    assert imports_of(*code) - local - sys.stdlib_module_names == required - {"setuptools"} | {"trl"}
+    assert "trl" not in required | imports_of(*set(code) - {ROOT / "docs/trl_grpo.py"})  # only the race needs it
 
 
 @pytest.mark.processes

@@ -72,7 +72,8 @@ def test_the_walkthrough_follows_an_episode(script, tmp_path, monkeypatch, capsy
 def test_the_ablation_gives_cheaper_steps_more_of_them(script, flags, tmp_path, no_pictures, capsys):
     script("docs/ablation.py", *flags(lr=1e-2), "--seeds", 1, "--cost", 1.5)
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[1:]]
-    assert [row[1] for row in rows] == ["2", "2", "3", "3"] and len({tuple(row[2:]) for row in rows}) == 4
+    assert [row[1] for row in rows] == ["2", "2", "3", "3", "3"] and len({tuple(row[2:-1]) for row in rows}) == 5
+    assert [row[-1] for row in rows] == ["0.5 |", "0.5 |", "0.8 |", "0.8 |", "0.95 |"]
     train.main(flags(lr=1e-2, out=tmp_path))
     objectives = [task["objective"] for task in read_json(tmp_path / "eval.json")["after"].values()]
     assert rows[0][2].startswith(f"{sum(objectives) / 3:.2f}")
