@@ -261,11 +261,13 @@ def find_column(names: Sequence[str], column: str, where: str = "") -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Print the first 20 prompts, one a line.")
+    parser = argparse.ArgumentParser(description="Print the first 20 prompts, one per line.")
     parser.add_argument("source", nargs="?", default="stanfordnlp/imdb", help="file or hub name; default: %(default)s")
-    parser.add_argument("--model", default="openai-community/gpt2", help="whose tokenizer; default: %(default)s")
-    parser.add_argument("--prompt-tokens", type=int, default=5)
-    parser.add_argument("--text-column", default="text")
+    parser.add_argument(
+        "--model", default="openai-community/gpt2", help="the model whose tokenizer is used; default: %(default)s"
+    )
+    parser.add_argument("--prompt-tokens", type=int, default=5, help="tokens per prompt; default: %(default)s")
+    parser.add_argument("--text-column", default="text", help="the column that holds the texts; default: %(default)s")
     args = parser.parse_args()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show every character
@@ -282,7 +284,7 @@ def main() -> None:
             raise
         sys.exit(f"error: can't read prompts from {args.source}: {' '.join(str(error).split())}")
     if not prompts:
-        sys.exit(f"error: {args.source} holds no text, or {args.model} no tokenizer")
+        sys.exit(f"error: {args.source} holds no text, or {args.model} has no tokenizer")
     for text in tokenizer.batch_decode(prompts):  # with line breaks and terminal codes as escapes
         print(re.sub(r"[\0-\b\n-\x1f\x7f-\x9f\u2028\u2029]", lambda found: repr(found[0])[1:-1], text))
 

@@ -243,7 +243,9 @@ def read(path: Path) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Redraw one run's pictures, or compare several runs.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    parser.add_argument("--out", type=Path, help="where the comparison goes, even of one run; default: compare.png")
+    parser.add_argument(
+        "--out", type=Path, help="draw a comparison, even of one run, to this file; default: compare.png"
+    )
     args = parser.parse_args()
     try:
         runs = []
@@ -262,7 +264,7 @@ def main() -> None:
             out = args.out or Path("compare.png")
             out = out if out.suffix else Path(f"{out}.png")
             if out.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-                raise Refusal(f"--out {out} is no kind of picture: end its name with .png")
+                raise Refusal(f"--out {out} is not a known picture format: end its name with .png")
             with matplotlib.rc_context(STYLE):
                 compare_figure(runs).savefig(out)
             print(out)

@@ -1,4 +1,4 @@
-"""Time the training step: episodes a second, time per stage, peak memory, and use of the machine.
+"""Time the training step: episodes per second, time per stage, peak memory, and use of the machine.
 
 python docs/benchmark.py [FLAGS]    takes the flags of train.py; --steps (default: 5) are timed, after one to warm up
 """
@@ -26,7 +26,7 @@ def now() -> float:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Operations a second of a large square product: the median of 15."""
+    """Operations per second in a large square product: the median of 15."""
     size = 2048 if device.type == "cpu" else 8192
     x, times = torch.randn(size, size, device=device, dtype=dtype), []
     for _ in range(15):
@@ -84,13 +84,13 @@ def main() -> None:
 
     print(f"{s.model} on {s.device} in {s.precision}, {torch.get_num_threads()} threads")
     for stage, total in (stages | {"other": seconds - sum(stages.values())}).items():
-        print(f"{stage:>10} {total / s.steps:7.2f} s a step")
+        print(f"{stage:>10} {total / s.steps:7.2f} s per step")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     gpu = f", and {torch.cuda.max_memory_allocated() / 1e9:.2f} GB on the GPU" if trainer.device.type == "cuda" else ""
     print(f"peak memory: {peak / 1e9:.2f} GB{gpu}")
     ours, best = sum(operations) / seconds, sum(rates) / len(rates)
     print(f"matrix products: {ours / 1e9:.0f} GFLOP/s, {ours / best:.0%} of the {best / 1e9:.0f} measured here")
-    print(f"episodes a second: {s.steps * s.batch_size / seconds:.2f}")
+    print(f"episodes per second: {s.steps * s.batch_size / seconds:.2f}")
 
 
 if __name__ == "__main__":

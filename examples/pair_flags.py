@@ -33,7 +33,7 @@ def make_parser(description: str | None, *, out: str) -> run.Parser:
     parser.add_argument("--epochs", type=int, default=1, help=f"passes over the pairs; {default}")
     parser.add_argument("--lr", type=float, default=5e-5, help=f"learning rate; {default}")
     parser.add_argument("--minibatch-size", type=int, default=16, help=f"pairs per gradient step; {default}")
-    parser.add_argument("--seed", type=int, default=0, help=f"of every random draw; {default}")
+    parser.add_argument("--seed", type=int, default=0, help=f"seed of every random draw; {default}")
     return parser
 
 

@@ -54,7 +54,7 @@ parser.add_argument("--count", type=int, default=1000, help="pairs to sample; ti
 for name in ("--model", "--reward-model", "--positive-label", "--data"):
     parser.add_argument(name, help="as in train.py")
 parser.add_argument("--text-column", default="text", help="as in train.py")
-parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--seed", type=int, default=0, help="seed of every random draw; default: %(default)s")
 
 
 def main(argv: list[str] | None = None) -> None:

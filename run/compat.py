@@ -64,7 +64,7 @@ class BaseTrainer:
 
 
 def in_chunks(rollout: Callable[..., Any]) -> Callable[..., Any]:
-    """Run a rollout, which draws one number a token, on this process's chunks, and return the whole batch."""
+    """Run a rollout, which draws one number per token, on this process's chunks, and return the whole batch."""
 
     @functools.wraps(rollout)
     def whole_batch(self: Any, episodes: list[data.Episode], generator: torch.Generator, score_every: Any) -> Any:

@@ -93,7 +93,7 @@ def check_not_stuck(metrics: list[dict[str, Any]], *, max_ratio: float) -> None:
     if len(metrics) >= 5 and not any(row["updates"] for row in metrics[-5:]):
         ratio = metrics[-1]["largest_ratio"]
         cause = f"a ratio of {ratio:.3g} passes --max-ratio" if ratio > max_ratio else "the gradient is not finite"
-        raise Refusal(f"every update of 5 steps running was skipped: {cause}. Try a lower --lr or --precision fp32")
+        raise Refusal(f"every update was skipped for 5 steps in a row: {cause}. Try a lower --lr or --precision fp32")
 
 
 @contextmanager

@@ -41,7 +41,9 @@ def read_labelled(
         raise Refusal(f"{source} has a single class, {found[0]!r:.40}: a classifier needs at least two")
     words = [label for label in found if not NUMBER.fullmatch(label)]
     if 0 < len(words) < len(found) and not names:  # "n/a" among 0 and 1 is no third class
-        raise Refusal(f"{source} has the label {words[0]!r:.40} among numbers: mend it, or name every class in words")
+        raise Refusal(
+            f"{source} has the label {words[0]!r:.40} among numbers: correct it, or name every class in words"
+        )
     if len(found) == 2:
         positive = find_positive(found, positive_label)
         print(f"The label {positive!r:.40} counts as positive.")

@@ -11,7 +11,7 @@ from typing import Any
 from run.errors import Refusal
 from run.implied import Implied, Weights, marked, unmarked, weights
 
-# Each default, and what replaces it when it can't be downloaded. A name that the user gave is never replaced.
+# Each default, and its fallback for when it can't be downloaded. A name that the user gave has no fallback.
 DEFAULTS = {
     "model": ("lvwerra/gpt2-imdb", "openai-community/gpt2"),
     "reward_model": ("lvwerra/distilbert-imdb", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
@@ -135,55 +135,65 @@ class Settings:
     model: str | None = setting(None, f"causal language model, by hub name or folder (default: {DEFAULTS['model'][0]})")
     reward_model: str | None = setting(None, f"sequence classifier (default: {DEFAULTS['reward_model'][0]})")
     positive_label: str | None = setting(None, "which of a classifier's two labels counts as positive")
-    reward: str | Callable[..., Any] | None = setting(None, "FILE.py:FUNCTION that scores in place of a classifier")
+    reward: str | Callable[..., Any] | None = setting(None, "FILE.py:FUNCTION, to use in place of a classifier")
     data: str | None = setting(None, f"file of texts, or hub data set (default: {DEFAULTS['data'][0]})")
     text_column: str = setting("text", "the column that holds the texts")
-    min_chars: int = setting(0, "use only texts longer than this", least=0)
-    max_prompts: int | None = setting(None, "use only the first so many texts", least=2)
+    min_chars: int = setting(0, "use only texts with more characters than this", least=0)
+    max_prompts: int | None = setting(None, "use only this many texts, from the start of the data", least=2)
     # An episode
-    tasks: tuple[str, ...] = setting(("negative", "neutral", "positive"), "the tasks, with commas")
+    tasks: tuple[str, ...] = setting(("negative", "neutral", "positive"), "the tasks, separated by commas")
     no_control: bool = setting(False, "put no [task] before the prompt; needs a single task")
     prompt_tokens: int = setting(5, "tokens taken from the start of each text", least=1)
     response_tokens: int = setting(20, "tokens sampled for each response", least=1)
     stop_at_eos: bool = setting(False, "end a response at any of the model's end tokens")
     # Rewards and advantages
-    score_every: int | None = setting(None, "also score every N tokens; 0: never (default: 2 for classifiers)", least=0)
+    score_every: int | None = setting(
+        None, "reward shaping: score every N tokens; 0: off (default: 2 for PPO with a classifier)", least=0
+    )
     kl_coef: float = setting(0.25, "KL coefficient: the penalty for each nat of KL from the reference", least=0)
-    kl_weights: tuple[float, ...] | None = setting(None, "a factor on --kl-coef for each task", least=0)
-    kl_target: float | None = setting(None, "adapt --kl-coef toward this KL a response; 0: off", least=0)
+    kl_weights: tuple[float, ...] | None = setting(None, "a factor on --kl-coef for each task, with commas", least=0)
+    kl_target: float | None = setting(None, "adapt --kl-coef to reach this KL per response; 0: off", least=0)
     kl_horizon: int = setting(10000, "episodes over which --kl-coef adapts", least=1)
     algo: str = setting("ppo", "how advantages are estimated", choices=("ppo", "reinforce", "grpo"))
-    group_size: int = setting(8, "GRPO's responses to each query", least=2)
-    gamma: float = setting(1.0, "discount a token", least=0, most=1)
-    lam: float = setting(Implied(0.5), "GAE's lambda; unless given, it follows --score-every", least=0, most=1)
-    task_weights: tuple[float, ...] | None = setting(None, "a factor on each task's policy loss", least=0)
+    group_size: int = setting(8, "responses per query in GRPO", least=2)
+    gamma: float = setting(1.0, "discount factor per token", least=0, most=1)
+    lam: float = setting(Implied(0.5), "GAE's lambda; unless you give it, it depends on --score-every", least=0, most=1)
+    task_weights: tuple[float, ...] | None = setting(None, "a factor on each task's policy loss, with commas", least=0)
     # The update
-    steps: int = setting(24, "batches to sample and learn from; 0: only measure", least=0)
-    batch_size: int = setting(64, "episodes a step, over all processes", least=1)
-    minibatch_size: int = setting(16, "episodes a gradient step; lower it to save memory", least=1)
+    steps: int = setting(24, "how many batches to sample and learn from; 0 only measures the model", least=0)
+    batch_size: int = setting(64, "episodes per step, in total over all processes", least=1)
+    minibatch_size: int = setting(16, "episodes per gradient step; lower it to save memory", least=1)
     ppo_epochs: int = setting(1, "passes over each batch", least=1)
     lr: float = setting(1e-4, "learning rate of the language model", least=0, most=1)
     head_lr: float = setting(3e-3, "learning rate of the value and recall heads", least=0, most=1)
     warmup_steps: int = setting(3, "steps over which the learning rates rise", least=0)
-    decay_share: float = setting(0.5, "last share of the steps, over which they fall to 0", least=0, most=1)
-    clip: float = setting(0.2, "clip range of the probability ratio; inf: none", above=0, most=math.inf)
-    value_clip: float = setting(math.inf, "clip range of the values; inf: none", above=0, most=math.inf)
+    decay_share: float = setting(
+        0.5, "final share of the steps, over which the learning rates fall to 0", least=0, most=1
+    )
+    clip: float = setting(0.2, "clip range of the probability ratio; inf turns it off", above=0, most=math.inf)
+    value_clip: float = setting(math.inf, "clip range of the values; inf turns it off", above=0, most=math.inf)
     value_weight: float = setting(0.1, "weight of the value loss", least=0)
-    recall_weight: float = setting(Implied(0), "weight of the recall loss; unset, 0.2 without early credit", least=0)
-    max_grad_norm: float = setting(1.0, "clip the gradient to this norm; inf: never", above=0, most=math.inf)
-    max_ratio: float = setting(1000.0, "skip an update with a larger ratio; inf: never", above=1, most=math.inf)
+    recall_weight: float = setting(
+        Implied(0), "weight of the auxiliary recall loss; unless you give it, 0.2 when --score-every is 0", least=0
+    )
+    max_grad_norm: float = setting(1.0, "clip the gradient to this norm; inf turns it off", above=0, most=math.inf)
+    max_ratio: float = setting(
+        1000.0, "skip an update in which a probability ratio exceeds this; inf turns it off", above=1, most=math.inf
+    )
     # The run
     preset: str | None = setting(None, "a bundle of settings, which other flags override", choices=tuple(PRESETS))
     seed: int = setting(0, "seed of every random draw", least=0, most=2**63 - 1)
-    eval_prompts: int = setting(200, "held-out prompts, at most a fifth of the distinct ones", least=1)
+    eval_prompts: int = setting(200, "how many prompts to hold out, up to a fifth of the distinct ones", least=1)
     device: str | None = setting(None, "torch device (default: cuda, else mps, else cpu)")
     precision: str | None = setting(None, "default: bf16 where the hardware has it", choices=("bf16", "fp32"))
     out: str | None = setting(None, "the run's folder (default: a new one under runs/)")
-    save_every: int = setting(20, "steps between checkpoints; 0: only when stopped, and at the end", least=0)
+    save_every: int = setting(20, "steps between checkpoints; 0 saves only when the run stops or ends", least=0)
     resume: str | None = setting(None, "continue the run in this folder")
     # New settings go last, so that positional arguments keep their meaning
-    raw_rewards: bool = setting(False, "without early credit, don't subtract each task's mean reward")
-    task_tokens: tuple[int, ...] | None = setting(None, "a cap on each task's response, in tokens", least=1)
+    raw_rewards: bool = setting(False, "with --score-every 0, don't subtract each task's mean reward")
+    task_tokens: tuple[int, ...] | None = setting(
+        None, "the most tokens in a response, for each task, with commas", least=1
+    )
     reference: str | None = setting(None, "the frozen model that KL is measured from (default: --model)")
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Models and data by name, and what replaces a default that can't be downloaded."""
+"""Models and data by name, and the fallback for a default that can't be downloaded."""
 
 import errno
 import importlib.metadata
@@ -30,7 +30,7 @@ REFUSED = {
 
 
 class Sources:
-    """Loads models and data by name, and keeps a record of the names and of any replacement."""
+    """Loads models and data by name, and keeps a record of the names and of any fallback."""
 
     def __init__(self, defaults: dict[str, tuple[str, str]]) -> None:
         self.defaults = defaults
@@ -63,7 +63,7 @@ class Sources:
 
 
 def reason_to_replace(name: str, *, dataset: bool) -> str | None:
-    """Why a default must be replaced, or None to load it. A passing error is no reason: it ends the run."""
+    """Why a default needs its fallback, or None to load it. A temporary error is no reason: it ends the run."""
     if Path(name).exists():
         return None
     file, kind = ("README.md", "dataset") if dataset else ("config.json", "model")
