@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+import torch
 import transformers
 from conftest import TEXTS
 from matplotlib.figure import Figure
@@ -12,7 +13,7 @@ from matplotlib.figure import Figure
 
 @pytest.mark.slow
 def test_each_curve_shows_the_classifiers_reward_whoever_chose(script, parts, tmp_path, capsys, monkeypatch):
-    # The learned reward is 100 less the classifier's: the two can't be confused, and they rank in opposite orders.
+    # The learned reward is 100 minus the classifier's: the two can't be confused, and they rank in opposite orders.
     learned = shutil.copytree(parts["reward_model"], tmp_path / "learned")
     opposite = transformers.AutoModelForSequenceClassification.from_pretrained(learned)
     opposite.classifier.weight.data *= -1
@@ -20,6 +21,7 @@ def test_each_curve_shows_the_classifiers_reward_whoever_chose(script, parts, tm
     opposite.save_pretrained(learned)
     pairs = [json.dumps(dict(prompt=text, chosen=" good", rejected=" bad")) for text in TEXTS]
     (tmp_path / "pairs.jsonl").write_text("\n".join(pairs))
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # no bf16, which counts in halves near 100
     figures, save = [], Figure.savefig
     monkeypatch.setattr(Figure, "savefig", lambda self, out: figures.append(self) or save(self, out))
 
