@@ -10,6 +10,8 @@ from conftest import make_tokenizer
 
 from examples import dialogue
 
+pytestmark = pytest.mark.slow
+
 
 def test_returns_run_across_turns_and_never_across_conversations():
     rewards = torch.tensor([[1.0, 2.0, 4.0], [8.0, 0.0, -4.0]])

@@ -5,6 +5,8 @@ import functools
 import importlib
 import re
 import shlex
+import sys
+import time
 
 import pytest
 import torch
@@ -109,3 +111,38 @@ def test_the_example_for_reward_models_gives_each_its_own_input(tmp_path):
         expected = judge(ids, token_type_ids=torch.tensor([segments])).logits.item()
         score = train.reward.load_function(f"{tmp_path}/preferences.py:{name}")
         assert score([" My"], [" film"], ["any"])[0].item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_race_gives_trl_our_work_and_leaves_out_each_first_step(script, flags, monkeypatch, capsys):
+    """TRL is no requirement, so a mock takes its place. On this clock, our steps take 1 second and the mock's 4."""
+    now, peers = [0.0], []
+
+    class Peer:
+        def __init__(self, model, reward, config, queries, *, processing_class, callbacks):
+            self.reward, self.config, self.queries, self.clock = reward, config, queries, callbacks[0]
+            peers.append(self)
+
+        def remove_callback(self, callback):
+            pass
+
+        def train(self):
+            now[0] += 100  # a slow start
+            for _ in range(self.config["max_steps"]):
+                now[0] += 4
+                self.clock.on_step_end()
+
+    trl = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("trl", None))
+    trl.GRPOTrainer, trl.GRPOConfig = Peer, lambda folder, **config: config
+    monkeypatch.setitem(sys.modules, "trl", trl)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(train.Trainer, "step", lambda self, step: now.insert(0, now[0] + 1))
+    script("docs/trl_grpo.py", *flags(steps=3, batch_size=16, group_size=4), "--rounds", 2)
+
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[-2] == "round 2, episodes per second: ours 16.00, TRL 4.00, ratio 4.00" and lines[-1].endswith(" 4.00")
+    peer = peers[0]
+    assert (peer.config["per_device_train_batch_size"], peer.config["num_generations"]) == (16, 4)
+    assert len(peer.queries) == 3 * 16 // 4
+    assert all(row["prompt"] == f"[{row['task']}]{row['opening']}" for row in peer.queries)
+    positive, negative = peer.reward([" good"] * 2, opening=[" The film"] * 2, task=["positive", "negative"])
+    assert positive == pytest.approx(-negative) and positive != 0

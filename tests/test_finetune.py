@@ -17,6 +17,7 @@ import reward
 import train
 from run.labels import read_labelled
 
+pytestmark = pytest.mark.slow
 ROWS = [(f"{start}{text}", int("good" in text)) for text in TEXTS for start in ("", "The film ", "My plot ")]
 
 
@@ -39,7 +40,6 @@ def finetune(parts, tmp_path, monkeypatch):
     return call
 
 
-@pytest.mark.slow
 def test_both_models_learn_and_train_takes_them(finetune, tmp_path, flags, capsys, monkeypatch, no_pictures):
     step = torch.optim.AdamW.step
 

@@ -17,6 +17,7 @@ import model
 import reward
 import train
 
+pytestmark = pytest.mark.slow
 pairs, reward_model, dpo = (runpy.run_path(ROOT / f"examples/{name}.py") for name in ("pairs", "reward_model", "dpo"))
 PLANTED = [
     dict(prompt=f" {first} {second.rpartition(' ')[0]}", chosen=" good", rejected=" bad" if i % 2 else " dull film")

@@ -12,6 +12,7 @@ import run
 import train
 from examples import steer
 
+pytestmark = pytest.mark.slow
 WORDS = """def words(prompts, completions, tasks):
     return [4 * text.split().count(task) / 6 for text, task in zip(completions, tasks)]
 """
