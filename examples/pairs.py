@@ -1,6 +1,6 @@
 """Preference pairs: the best and the worst of three responses, ranked by the sentiment classifier in place of a person.
 
-python examples/pairs.py --out pairs.jsonl    writes 1,000 model-labelled pairs, in about four minutes on two CPU cores
+python examples/pairs.py --out pairs.jsonl    writes 1,000 model-labelled pairs, in a few minutes on two CPU cores
 """
 
 import json
