@@ -1,0 +1,2 @@
+def length(prompts, completions, tasks):
+    return [len(text) for text in completions]
