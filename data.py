@@ -13,21 +13,20 @@ import os
 import random
 import re
 import sys
-import traceback
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-import torch
 import transformers
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 Tokens = list[int]
 Episode = tuple[int, Tokens]  # a task's number, and a prompt
 SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet")
 MAX_BYTES = 10**9
+PROBE = " This film was"  # a prompt on which to check a tokenizer
+NOT_UTF_8 = 'is not UTF-8, or holds NUL bytes: save it as UTF-8 (in Excel, "CSV UTF-8")'
 
 
 def make_prompts(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, *, tokens: int) -> Iterator[Tokens]:
@@ -79,12 +78,9 @@ def encode_control(task: str | None, tokenizer: PreTrainedTokenizerBase) -> Toke
     return start + tokenizer.encode(f"[{task}]", add_special_tokens=False)
 
 
-def make_queries(episodes: list[Episode], controls: list[Tokens]) -> Tensor:
-    """Control + prompt, (batch, query). Padding is -1, on the left, so that all responses start in one column."""
-    queries = [controls[task] + prompt for task, prompt in episodes]
-    width = max(map(len, queries))
-    padded = [[-1] * (width - len(query)) + query for query in queries]
-    return torch.tensor(padded)
+def make_queries(episodes: list[Episode], controls: list[Tokens]) -> list[Tokens]:
+    """What the model reads before it responds: control + prompt."""
+    return [controls[task] + prompt for task, prompt in episodes]
 
 
 def first_tokens(response: Tokens, length: int) -> Tokens:
@@ -107,65 +103,104 @@ def decode(
     return prompt_texts, response_texts
 
 
-# The method ends here. The rest reads files and data sets, and is the command line.
+# The method ends here. The rest checks the tokenizer, reads files and data sets, and is the command line.
 
 
 class Refusal(ValueError):
     """Bad input, not a bug: the command line shows it as one line, without a traceback."""
 
 
+def check_controls(tasks: Sequence[str | None], tokenizer: PreTrainedTokenizerBase) -> None:
+    """Training joins a control's tokens to a prompt's. A user of the export tokenizes the two as one text."""
+    prompt = tokenizer.encode(PROBE, add_special_tokens=False)
+    queries = [encode_control(task, tokenizer) + prompt for task in tasks]
+    for task, query in zip(tasks, queries, strict=True):
+        text = f"[{task}]{PROBE}" if task else PROBE
+        if tokenizer.encode(text) != query:
+            whole, joined = map(tokenizer.convert_ids_to_tokens, (tokenizer.encode(text), query))
+            raise Refusal(f"the tokenizer of --model reads {text!r} as {whole}, but training would see {joined}")
+    if len(set(map(tuple, queries))) < len(queries):
+        raise Refusal("the tokenizer of --model gives two tasks the same control: choose other names in --tasks")
+
+
+@dataclass
+class Row:
+    """One row of a file or a data set. Names of columns match in any case."""
+
+    place: str  # such as "reviews.csv, line 3"
+    cells: dict[str, Any]  # by the folded name of their column
+
+    def get(self, column: str) -> Any:
+        cell = self.cells.get(fold(column))
+        return None if cell != cell else cell  # pandas writes an empty cell as NaN
+
+    def text(self, column: str) -> str:
+        """A cell as it was written, or "" if it is blank."""
+        cell = self.get(column)
+        if isinstance(cell, bool) or not isinstance(cell, str | int | float | None):
+            raise Refusal(f"{self.place}: the column {column!r} holds {cell!r:.40}, which is not text")
+        text = "" if cell is None else str(cell)
+        if re.search("[\0\ud800-\udfff]", text):  # UTF-16 without its byte-order mark, or half a character
+            raise Refusal(f"{self.place} {NOT_UTF_8}")
+        return "" if text.isspace() else text
+
+
 def read_texts(source: str, column: str = "text") -> Iterator[str]:
-    """The non-empty texts of a file or of a hub data set's train split, in order and unchanged."""
-    with refusing(source):
-        for cell in read_cells(source, column):
-            if cell is not None and not isinstance(cell, str):
-                raise Refusal(f"the column {column!r} holds {cell!r:.40}, which is not text")
-            if cell and b"\0" in cell.encode():  # UTF-16 without its byte-order mark
-                raise UnicodeError
-            if cell and not cell.isspace():
-                yield cell
+    """The non-empty texts of a column, in order and unchanged."""
+    for row in read_rows(source, {column: "name yours with --text-column"}):
+        if text := row.text(column):
+            yield text
 
 
-def read_cells(source: str, column: str) -> Iterator[Any]:
-    """Every cell of a column, whatever it holds, so that the columns of one source line up."""
+def read_rows(source: str, needed: Mapping[str, str]) -> Iterator[Row]:
+    """The rows of a file, or of a hub data set's train split. `needed` has columns, with advice for a missing one."""
     path = Path(source)
     is_file = path.is_file() or path.suffix.lower() in SUFFIXES or (path.is_absolute() and not path.is_dir())
-    return read_file(path, column) if is_file else read_hub(source, column)
-
-
-@contextmanager
-def refusing(source: str) -> Iterator[None]:
-    """Turn what goes wrong in reading into a refusal that names the source."""
     try:
-        yield
+        for place, cells in read_file(path, needed) if is_file else numbered(read_hub(source)):
+            if not isinstance(cells, dict):  # a bare text
+                cells = {} if cells is None else {next(iter(needed)): cells}
+            row = Row(f"{source}, {place}", {fold(name): cell for name, cell in cells.items()})
+            for column, advice in needed.items():
+                if cells and fold(column) not in row.cells:
+                    raise Refusal(f"{place} has no column {column!r} among {list(cells)!r:.300}: {advice}")
+            if any(cell not in (None, "") for cell in cells.values()):
+                yield row
     except UnicodeError:
-        raise Refusal(f'{source} is not UTF-8, or holds NUL bytes: save it as UTF-8 (in Excel, "CSV UTF-8")') from None
-    except (Refusal, csv.Error) as error:
+        raise Refusal(f"{source} {NOT_UTF_8}") from None
+    except (Refusal, csv.Error, RecursionError) as error:
         raise Refusal(f"{source}: {error}") from error
 
 
-def read_file(path: Path, column: str) -> Iterator[Any]:
+def read_file(path: Path, needed: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+    """Each row's place, with its cells by column or its bare text."""
     suffix = path.suffix.lower()
     if path.stat().st_size > MAX_BYTES:
         raise Refusal(f"the limit for a file is {MAX_BYTES / 1e9:g} GB: use a part of it")
     if suffix not in SUFFIXES:
         raise Refusal(f"save it as one of {', '.join(SUFFIXES)}")
     if suffix == ".parquet":
-        yield from read_parquet(path, column)
+        yield from numbered(read_parquet(path))
         return
     with path.open(encoding="utf-8-sig") as file:
         if suffix == ".txt":
-            yield from (line.removesuffix("\n") for line in file)
+            yield from numbered((line.removesuffix("\n") for line in file), "line")
         elif suffix in (".csv", ".tsv"):
-            yield from read_table(file, column)
+            yield from read_table(file, needed)
+        elif suffix == ".jsonl" or holds_json_lines(file):
+            for line, text in enumerate(file, 1):
+                yield f"line {line}", parse_json(text.rstrip(), line)
         else:
-            yield from read_json(file, column, lines=suffix == ".jsonl")
+            yield from numbered(read_json(file))
 
 
-def read_table(file: TextIO, column: str) -> Iterator[str]:
+def read_table(file: TextIO, needed: Mapping[str, str]) -> Iterator[tuple[str, dict[str, str]]]:
     csv.field_size_limit(MAX_BYTES)
-    header_line, delimiter, header = find_header(file, column)
-    index = header.index(find_column(header, column))
+    header_line, delimiter, header = find_header(file, *next(iter(needed.items())))
+    names = [fold(name) for name in header]
+    if twice := [column for column in needed if names.count(fold(column)) > 1]:
+        raise Refusal(f"two columns are named {twice[0]!r}: rename one")
+    last_needed = max(names.index(fold(column)) for column in needed if fold(column) in names)
     # In a file of one column, a comma or a semicolon is part of the text.
     reader = csv.reader(file, delimiter=delimiter if len(header) > 1 else "\0", strict=True)
     line = header_line + 1  # where the next row starts
@@ -175,16 +210,16 @@ def read_table(file: TextIO, column: str) -> Iterator[str]:
                 raise csv.Error("more cells than the header has")
             if len(header) > 1 and any(holds_rows(cell, delimiter) for cell in row):
                 raise csv.Error("a quote swallows the rows below it")
-            if len(row) <= index and any(map(str.isalpha, "".join(row))):
-                raise Refusal(f"line {line} has too few cells to reach the column {column!r}")
-            yield from row[index : index + 1] or [""] * bool(row)  # so that all columns are equally long
+            if len(row) <= last_needed and any(map(str.isalpha, "".join(row))):
+                raise Refusal(f"line {line} has too few cells to reach the column {header[last_needed]!r}")
+            yield f"line {line}", dict(itertools.zip_longest(header, row[: len(header)], fillvalue=""))
             line = header_line + reader.line_num + 1
     except csv.Error as error:
         advice = "put the text in double quotes, and double the quotes inside it"
         raise Refusal(f"line {line}: {error}: {advice}") from error
 
 
-def find_header(file: TextIO, column: str) -> tuple[int, str, list[str]]:
+def find_header(file: TextIO, column: str, advice: str) -> tuple[int, str, list[str]]:
     """The line, delimiter and cells of the first row that names the column. Titles may stand above it, but no data."""
     seen: list[list[str]] = []
     for line, text in enumerate(itertools.islice(file, 20), 1):
@@ -196,12 +231,11 @@ def find_header(file: TextIO, column: str) -> tuple[int, str, list[str]]:
             under_a_row = line > 1 and len(seen[-3]) >= max(len(cells), 2)  # the line above, by the same delimiter
             mixed = 0 < sum(map(str.isdigit, cells)) < len(cells)  # numbers beside words
             is_data = under_a_row or (mixed and (line > 1 or column.isdigit()))
-            if not is_data and any(same_name(cell, column) for cell in cells):
+            if not is_data and any(fold(cell) == fold(column) for cell in cells):
                 return line, delimiter, row
             seen.append(cells)
     likeliest = max(seen[:15], key=lambda cells: min(len(cells), 2), default=[])
-    advice = "name yours with --text-column, or add a header as the first line if there is none"
-    raise Refusal(f"no column {column!r} in the header {likeliest!r:.300}: {advice}")
+    raise Refusal(f"no column {column!r} in the header {likeliest!r:.300}: {advice}, or add a header if there is none")
 
 
 def holds_rows(cell: str, delimiter: str) -> bool:
@@ -209,55 +243,70 @@ def holds_rows(cell: str, delimiter: str) -> bool:
     return delimiter == "\t" and "\n" in cell and "\t" in cell
 
 
-def read_json(file: TextIO, column: str, *, lines: bool) -> Iterator[Any]:
-    """Strings, objects that have the column, or one object of columns. A number stays the text it was."""
-    for line, text in enumerate(file if lines else [file.read()], 1):
-        try:
-            value = json.loads(text, parse_int=str, parse_float=str) if text.strip() else None
-        except json.JSONDecodeError as error:
-            misnamed = text.strip() in ("[", "{") if lines else error.msg == "Extra data"
-            advice = ": name a file .jsonl if it has a value on each line, and .json if just one" if misnamed else ""
-            raise Refusal(f"line {line if lines else error.lineno} is not JSON ({error.msg}){advice}") from error
-        for number, row in enumerate(value if isinstance(value, list) and not lines else [value], line):
-            if not isinstance(row, dict):
-                yield row
-            elif row:
-                cell = row[find_column(list(row), column, where=f"{'line' if lines else 'row'} {number} has ")]
-                yield from cell if isinstance(cell, list) and row is value and not lines else [cell]
+def holds_json_lines(file: TextIO) -> bool:
+    """Whether a file opens with an object on each of two lines. `datasets` gives such files the suffix .json."""
+    openings = [line[0] for line in itertools.islice(filter(str.strip, file), 2)]
+    file.seek(0)
+    return openings == ["{", "{"]
 
 
-def read_parquet(path: Path, column: str) -> Iterator[Any]:
+def read_json(file: TextIO) -> list[Any]:
+    """The rows of a list, or of an object of columns."""
+    value = parse_json(file.read(), 1)
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else [value]
+    columns = {name: cells for name, cells in value.items() if isinstance(cells, list)}
+    if len(set(map(len, columns.values()))) > 1:
+        raise Refusal("its columns are not equally long")
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)] or [value]
+
+
+def parse_json(text: str, first_line: int) -> Any:
+    try:
+        return json.loads(text, parse_float=WrittenNumber) if text.strip() else None
+    except json.JSONDecodeError as error:
+        advice = "a .jsonl file has a value on each line, and a .json file just one"
+        raise Refusal(f"line {first_line + error.lineno - 1} is not JSON ({error.msg}): {advice}") from error
+
+
+class WrittenNumber(float):
+    """As text, 1.50 stays 1.50."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as table:
-            name = find_column(table.schema_arrow.names, column)
-            for batch in table.iter_batches(1000, columns=[name]):
-                yield from batch[name].to_pylist()
+            for batch in table.iter_batches(1000):
+                yield from batch.to_pylist()
     except pyarrow.ArrowException as error:
         raise Refusal(error) from error
 
 
-def read_hub(name: str, column: str) -> Iterator[Any]:
+def read_hub(name: str) -> Iterator[dict[str, Any]]:
     import datasets  # slow to import, and files don't need it
 
     try:
         dataset = datasets.load_dataset(name, split="train")
-    except ValueError as error:
-        cause = str(error).split(". ")[0].split("\n")[0]  # the rest is advice for callers of `datasets`
-        raise Refusal(f"{cause}: save the part that you want with `to_parquet`, and give that file") from error
-    yield from dataset[find_column(dataset.column_names, column)]
+    except Exception as error:  # the hub and its files can raise anything
+        raise OSError(error) from error
+    for batch in dataset.with_format("arrow").iter(1000):
+        yield from batch.to_pylist()
 
 
-def same_name(name: str, column: str) -> bool:
-    return name.strip().casefold() == column.strip().casefold()
+def numbered(rows: Iterable[Any], unit: str = "row") -> Iterator[tuple[str, Any]]:
+    return ((f"{unit} {number}", row) for number, row in enumerate(rows, 1))
 
 
-def find_column(names: Sequence[str], column: str, where: str = "") -> str:
-    for name in names:
-        if same_name(name, column):
-            return name
-    raise Refusal(f"{where}no column {column!r} among {list(names)!r:.300}: name yours with --text-column")
+def fold(column: str) -> str:
+    return column.strip().casefold()
 
 
 def main() -> None:
@@ -276,13 +325,13 @@ def main() -> None:
         sys.exit("error: --prompt-tokens must be at least 1")
     try:
         texts = list(itertools.islice(read_texts(args.source, args.text_column), 20))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-        prompts = list(make_prompts(texts, tokenizer, tokens=args.prompt_tokens))
-    except Exception as error:  # the hub and its files can raise anything
-        in_a_loader = re.search("from_pretrained|load_dataset", traceback.format_exc())
-        if not isinstance(error, Refusal | OSError) and not in_a_loader:
-            raise
+    except (Refusal, OSError) as error:
         sys.exit(f"error: can't read prompts from {args.source}: {' '.join(str(error).split())}")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    except Exception as error:  # the hub and its files can raise anything
+        sys.exit(f"error: can't load --model {args.model}: {' '.join(str(error).split())}")
+    prompts = list(make_prompts(texts, tokenizer, tokens=args.prompt_tokens))
     if not prompts:
         sys.exit(f"error: {args.source} holds no text, or {args.model} has no tokenizer")
     for text in tokenizer.batch_decode(prompts):  # with line breaks and terminal codes as escapes

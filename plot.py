@@ -232,7 +232,7 @@ def read(path: Path) -> Any:
     content = path.read_bytes()
     try:
         value = list(map(json.loads, content.split(b"\n")[:-1])) if path.suffix == ".jsonl" else json.loads(content)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise Refusal(f"{path} is damaged: {error}") from error
     rows = value if isinstance(value, list) and path.name != "config.json" else [value]
     if not all(isinstance(row, dict) and REQUIRED.get(path.name, set()) <= row.keys() for row in rows):

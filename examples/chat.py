@@ -3,6 +3,7 @@
 python examples/chat.py    takes about five minutes on two CPU cores, and saves the model under runs/
 """
 
+import os
 import random
 import re
 import sys
@@ -107,7 +108,7 @@ for step in range(1, STEPS + 1):
     )
 after = measure()
 
-folder = time.strftime("runs/chat-%Y%m%d-%H%M%S")
+folder = time.strftime(f"runs/chat-%Y%m%d-%H%M%S-{os.getpid()}")  # no other run can have this name
 policy.export(folder, tokenizer, tokens=SAVED_TOKENS, stop_at=stop_at)
 print(f"Model: {folder}")
 print(f"on target: {before:.0%} -> {after:.0%}")

@@ -15,8 +15,11 @@ from steer import SteeredPolicy, read_vectors
 
 import data
 import model
-import run
-from run.loading import fingerprint
+from run.config import fingerprint, read_config
+from run.errors import Refusal, command_line
+from run.flags import Parser, converter
+from run.settings import check_setting
+from run.sources import Sources
 
 
 def continuations(
@@ -31,10 +34,10 @@ def continuations(
     return tokenizer.batch_decode(texts, skip_special_tokens=True)
 
 
-parser = run.Parser(description=__doc__)
+parser = Parser(description=__doc__)
 parser.add_argument("folder", type=Path, metavar="DIR", help="a finished run of steer.py")
 parser.add_argument("text", help="the opening to continue")
-numbers = run.converter(tuple[float, ...])
+numbers = converter(tuple[float, ...])
 parser.add_argument("--strength", type=numbers, default=(1.0,), help="one factor, or several with commas; default: 1")
 parser.add_argument("--samples", type=int, default=1, help="for each task and strength; default: %(default)s")
 parser.add_argument("--tokens", type=int, help="per sample; default: as many as in training")
@@ -44,19 +47,19 @@ parser.add_argument("--model", help="the run's language model, if it has moved")
 
 def main() -> None:
     args = parser.parse_args()
-    run.check_setting("strength", args.strength, {"least": -100, "most": 100})
-    run.check_setting("samples", args.samples, {"least": 1})
-    run.check_setting("tokens", args.tokens, {"least": 1})
-    run.check_setting("seed", args.seed, {"least": 0, "most": 2**63 - 1})
+    check_setting("strength", args.strength, {"least": -100, "most": 100})
+    check_setting("samples", args.samples, {"least": 1})
+    check_setting("tokens", args.tokens, {"least": 1})
+    check_setting("seed", args.seed, {"least": 0, "most": 2**63 - 1})
     if not args.text.strip():
-        raise run.Refusal("the text is empty: give a few words to continue")
+        raise Refusal("the text is empty: give a few words to continue")
     vectors = read_vectors(args.folder)
-    config = run.read_config(args.folder)
+    config = read_config(args.folder)
 
     name = args.model or config["model"]
-    lm, tokenizer = run.Sources({}).load("model", name, model.load_lm)
+    lm, tokenizer = Sources().load("model", name, model.load_lm)
     if fingerprint(lm) != config["weights_sha256"]["model"]:
-        raise run.Refusal(f"these vectors were trained on other weights than {name} has")
+        raise Refusal(f"these vectors were trained on other weights than {name} has")
     prompt = tokenizer.encode(" " + args.text.lstrip(), add_special_tokens=False)
     controls = [data.encode_control(None if config["no_control"] else task, tokenizer) for task in config["tasks"]]
     queries = [control + prompt for control in controls]
@@ -77,5 +80,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with run.command_line(parser):
+    with command_line():
         main()

@@ -14,20 +14,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from tqdm import tqdm
 
-sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # saving.py, and the stage files
-from saving import new_folder
+sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # its neighbours, and the stage files
+from encoder import head_of, load_encoder
+from labels import Example, read_labelled
 
 import data
 import model
 import ppo
 import reward
-import run
-from run.labels import Example, read_labelled
-from run.loading import load_padding_tokenizer
+from run.errors import Refusal, command_line
+from run.files import new_folder
+from run.flags import Parser
+from run.settings import check_setting
+from run.sources import Sources
 
 BATCH_SIZE, WARMUP_STEPS, HELD_OUT = 16, 8, 500
 OPENING_TOKENS = 40  # PPO only ever asks for the beginning of a text
@@ -61,8 +63,8 @@ def tune_lm(policy: model.Policy, tokenizer: Any, examples: list[Example], steps
     def loss_of(batch: list[Example]) -> Tensor:
         openings = data.make_prompts([text for text, _ in batch], tokenizer, tokens=length)
         # As in use: after the start token, if there is one. The end token is seen only if the text does end.
-        padded = [(start + ids + end + [-1] * length)[:length] for ids in openings]
-        tokens = torch.tensor(padded, device=policy.mean.device)
+        rows = [(start + ids + end)[:length] for ids in openings]
+        tokens = model.pad(rows, "right").to(policy.mean.device)
         logprobs, _ = policy(tokens[:, :1], tokens[:, 1:].clamp(min=0))
         return -ppo.masked_mean(logprobs, tokens[:, 1:] >= 0)
 
@@ -119,7 +121,7 @@ def rescale(classifier: Any, tokenizer: Any) -> None:
     inputs = tokenizer(list(ANCHORS), padding=True, return_tensors="pt").to(classifier.device)
     bad, good = classifier(**inputs).logits[:, 1].tolist()
     low, high = ANCHORS.values()
-    head = [module for module in classifier.modules() if isinstance(module, nn.Linear)][-1]
+    head = head_of(classifier)
     if good <= bad or head.bias is None:
         print("The head is not rescaled: it has no bias, or doesn't rank a good review above a bad one.")
         return
@@ -162,18 +164,16 @@ def check_classes(examples: list[Example], classes: list[str]) -> None:
     print(f"Distinct texts in each of {len(sizes)} classes: {sizes!r:.300}")
     for name, size in sizes.items():
         if size < SMALLEST_CLASS:
-            raise run.Refusal(
-                f"the class {name!r:.40} is too small to learn: {size} texts, and it needs {SMALLEST_CLASS}"
-            )
+            raise Refusal(f"the class {name!r:.40} is too small to learn: {size} texts, and it needs {SMALLEST_CLASS}")
         if "," in name or not name.isprintable() or len(name) > 100:
-            raise run.Refusal(f"the class {name!r:.40} can't be a task: give it a short, plain name without a comma")
+            raise Refusal(f"the class {name!r:.40} can't be a task: give it a short, plain name without a comma")
 
 
 def in_batches(rows: list[Example]) -> list[list[Example]]:
     return [rows[start : start + BATCH_SIZE] for start in range(0, len(rows), BATCH_SIZE)]
 
 
-parser = run.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 default = "default: %(default)s"
 parser.add_argument("--data", default="stanfordnlp/imdb", help=f"a file or hub data set of labelled texts; {default}")
 parser.add_argument("--text-column", default="text", help=f"the column that holds the texts; {default}")
@@ -191,40 +191,24 @@ parser.add_argument("--seed", type=int, default=0, help=f"seed of every random d
 def parse() -> argparse.Namespace:
     args = parser.parse_args()
     for name in ("lm_steps", "classifier_steps"):
-        run.check_setting(name, getattr(args, name), {"least": 1})
-    run.check_setting("seed", args.seed, {"least": 0, "most": 2**63 - 1})
+        check_setting(name, getattr(args, name), {"least": 1})
+    check_setting("seed", args.seed, {"least": 0, "most": 2**63 - 1})
     return args
-
-
-def load_encoder(name: str, classes: list[str]) -> tuple[Any, Any]:
-    """A pretrained encoder under a new head."""
-    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(
-        name,
-        dtype="float32",
-        # Nothing of the checkpoint's own head may stay: not its labels, nor that they were multi-label or regression.
-        id2label=dict(enumerate(classes)),
-        label2id={label: number for number, label in enumerate(classes)},
-        problem_type="single_label_classification",
-        ignore_mismatched_sizes=True,
-        use_kernels=False,  # or `train()` on CUDA would fetch kernels from the hub
-    )
-    vars(classifier.config).pop("function_to_apply", None)
-    return classifier, load_padding_tokenizer(name, classifier)
 
 
 def main() -> None:
     args = parse()
     random.seed(args.seed)
     torch.manual_seed(args.seed)
-    device, precision = run.choose_hardware(None, None)
-    load = run.Sources({}).load
+    device = model.best_device()
+    load = Sources().load
     columns = dict(text_column=args.text_column, label_column=args.label_column)
     examples, classes = load("data", args.data, lambda source: read_labelled(source, args.positive_label, **columns))
     examples = [(text[:LONGEST], label) for text, label in examples]
     check_classes(examples, classes)
     lm, tokenizer = load("model", args.model, model.load_lm)
     classifier, its_tokenizer = load("encoder", args.encoder, lambda name: load_encoder(name, classes))
-    bf16 = precision == "bf16"
+    bf16 = model.has_bf16(device)
 
     with new_folder(args.out) as folder:
         policy = model.Policy(lm, bf16=bf16).to(device)
@@ -247,5 +231,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with run.command_line(parser):
+    with command_line():
         main()

@@ -4,13 +4,11 @@ It needs only data.py. A pair is three plain strings, or three lists of chat mes
 """
 
 import hashlib
-import itertools
 import os
 import random
 import string
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -86,26 +84,21 @@ def in_epochs(pairs: list[Pair], epochs: int) -> list[Pair]:
 
 def read(source: str, prompt_columns: Sequence[str] = (), *, chat: bool = False) -> list[Pair]:
     """Every pair of a file or a hub data set. One that lacks its prompt or a side is given an empty prompt."""
-    with data.refusing(source):
-        sides = [list(read_column(source, name)) for name in ("chosen", "rejected")]
-        names = prompt_columns or ["prompt"] * has_column(source, "prompt")
-        columns = sides + [list(read_column(source, name)) for name in names]
-        if len(set(map(len, columns))) > 1:
-            raise data.Refusal("its columns are not equally long")
+    needed = dict.fromkeys(["chosen", "rejected"], "the responses must be in the columns 'chosen' and 'rejected'")
+    needed |= dict.fromkeys(prompt_columns, "name yours with --prompt-column")
+    pairs, has_prompts = [], False
+    for row in data.read_rows(source, needed):
+        cells = [row.get(name) for name in ("chosen", "rejected", *(prompt_columns or ["prompt"]))]
+        cells = [str(cell) if type(cell) in (int, data.WrittenNumber) else cell for cell in cells]
+        check_cells(cells, row.place)
+        pairs.append(make_pair(cells[2:], cells[0], cells[1], chat=chat))
+        has_prompts |= any(cells[2:])
 
-        pairs = []
-        unit = "line" if holds_json_lines(source) else "row"
-        for number, cells in enumerate(zip(*columns, strict=True), 1):
-            if any(cells):  # a blank line is no pair
-                check_cells(cells, f"{unit} {number}")
-                pairs.append(make_pair(cells[2:], cells[0], cells[1], chat=chat))
-
-        # Answers often begin alike by chance. Whole dialogues always do, but for a rare broken row.
-        no_prompt_column = not any(map(any, columns[2:]))
-        without_prompt = sum(not pair.prompt for pair in pairs)
-        if no_prompt_column and without_prompt > len(pairs) / 20:
-            cause = f"it has no prompts, and in {without_prompt} of {len(pairs)} pairs the sides share no beginning"
-            raise data.Refusal(f"{cause}: name the column of the questions with --prompt-column")
+    # Answers often begin alike by chance. Whole dialogues always do, but for a rare broken row.
+    without_prompt = sum(not pair.prompt for pair in pairs)
+    if not has_prompts and without_prompt > len(pairs) / 20:
+        cause = f"{source} has no prompts, and in {without_prompt} of {len(pairs)} pairs the sides share no beginning"
+        raise data.Refusal(f"{cause}: name the column of the questions with --prompt-column")
     return pairs
 
 
@@ -174,33 +167,3 @@ def check_cells(cells: Sequence[object], place: str) -> None:
             raise data.Refusal(f"{place}: {cell!r:.60} is not a string, nor a list of messages with role and content")
         if cell.encode(errors="replace").decode() != cell:  # JSON can hold half a character, which no tokenizer reads
             raise data.Refusal(f"{place}: {cell!r:.60} is not valid UTF-8")
-
-
-def read_column(source: str, column: str) -> Iterator[Any]:
-    try:
-        if holds_json_lines(source):
-            with open(source, encoding="utf-8-sig") as file:
-                yield from data.read_json(file, column, lines=True)
-        else:
-            yield from data.read_cells(source, column)
-    except data.Refusal as error:
-        sides = "the responses must be in the columns 'chosen' and 'rejected'"
-        advice = sides if column in ("chosen", "rejected") else "name yours with --prompt-column"
-        raise data.Refusal(str(error).replace("name yours with --text-column", advice)) from error
-
-
-def has_column(source: str, column: str) -> bool:
-    try:
-        next(filter(None, read_column(source, column)), None)
-    except data.Refusal:
-        return False
-    return True
-
-
-def holds_json_lines(source: str) -> bool:
-    """Whether a file opens with two lines of a JSON object each, whatever its name."""
-    if not Path(source).is_file():
-        return False
-    with open(source, encoding="utf-8-sig", errors="replace") as file:
-        lines = itertools.islice(filter(str.strip, file), 2)
-        return [line.lstrip()[0] for line in lines] == ["{", "{"]

@@ -12,19 +12,22 @@ from pair_data import Pair, Text
 from transformers import PreTrainedTokenizerBase
 
 import data
-import run
+from run.errors import Refusal
+from run.flags import Parser, converter
+from run.settings import Settings, check_setting
+from run.sources import Sources
 
 Encode = Callable[[Text, Text], data.Tokens]  # a prompt and a response -> all that the model reads of them
 
 
-def make_parser(description: str | None, *, out: str) -> run.Parser:
+def make_parser(description: str | None, *, out: str) -> Parser:
     default = "default: %(default)s"
-    parser = run.Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--pairs", required=True, help="a file or hub data set, with the columns chosen and rejected")
     parser.add_argument("--out", type=Path, required=True, help=out)
     parser.add_argument(
         "--prompt-column",
-        type=run.converter(tuple[str, ...]),
+        type=converter(tuple[str, ...]),
         default=(),
         help="the prompt's column, or several to join, with commas; default: prompt, or else the shared beginning",
     )
@@ -39,12 +42,12 @@ def make_parser(description: str | None, *, out: str) -> run.Parser:
 
 def start(args: argparse.Namespace) -> list[Pair]:
     """Check the flags, seed every draw, and read the pairs, all before a model takes its time to load."""
-    run.Settings(lr=args.lr, minibatch_size=args.minibatch_size, seed=args.seed)  # refuses what train.py would
-    run.check_setting("epochs", args.epochs, {"least": 1})
-    run.check_setting("max_pairs", args.max_pairs, {"least": 2})
+    Settings(lr=args.lr, minibatch_size=args.minibatch_size, seed=args.seed)  # refuses what train.py would
+    check_setting("epochs", args.epochs, {"least": 1})
+    check_setting("max_pairs", args.max_pairs, {"least": 2})
     random.seed(args.seed)
     torch.manual_seed(args.seed)
-    pairs = run.Sources({}).load("pairs", args.pairs, lambda x: pair_data.read(x, args.prompt_column, chat=args.chat))
+    pairs = Sources().load("pairs", args.pairs, lambda x: pair_data.read(x, args.prompt_column, chat=args.chat))
     if args.max_pairs and args.max_pairs < len(pairs):
         return random.sample(pairs, args.max_pairs)
     return pairs
@@ -71,7 +74,7 @@ def choose(
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.items())
     summary = f"{skipped.total():,} of {len(pairs):,} pairs skipped" + (f" ({reasons})" if reasons else "")
     if not usable or skipped[too_long] > len(pairs) / 2:
-        raise run.Refusal(f"too little of --pairs is left to train on: {summary}")
+        raise Refusal(f"too little of --pairs is left to train on: {summary}")
     training, held_out = pair_data.split(usable)
     print(f"{summary}. Training on {len(training):,}, and holding out {len(held_out):,}.")
     print("One pair, as the model will see it:")
@@ -84,20 +87,3 @@ def choose(
 def show_agreement(chosen_scores: torch.Tensor, rejected_scores: torch.Tensor) -> None:
     agreement = (chosen_scores > rejected_scores).float().mean()
     print(f"held-out agreement: {agreement:.0%} of {len(chosen_scores)} pairs")
-
-
-def read_pairs(path: Path, *, length: Callable[[str, str], int], limit: int) -> list[Pair]:
-    """The pairs of a file of plain strings that fit a limit. `length` counts the tokens of a prompt and a response."""
-    try:
-        pairs = pair_data.read(str(path))
-    except data.Refusal as error:
-        raise run.Refusal(error) from error
-    fitting = []
-    for prompt, chosen, rejected in pairs:
-        if not (isinstance(prompt, str) and isinstance(chosen, str) and isinstance(rejected, str)):
-            raise run.Refusal(f"{path} holds chat messages, where plain strings are needed")
-        if max(length(prompt, chosen), length(prompt, rejected)) <= limit:
-            fitting.append(Pair(prompt, chosen, rejected))
-    if len(fitting) < len(pairs) / 2:
-        raise run.Refusal(f"most pairs of {path} are too long: the model reads {limit} tokens of prompt and response")
-    return fitting

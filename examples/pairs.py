@@ -11,13 +11,14 @@ from pathlib import Path
 from tqdm import tqdm
 
 sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # its neighbours, and the stage files
-import pair_data
-from pair_data import Pair, split  # noqa: F401 (public here too)
-from pair_flags import read_pairs  # noqa: F401
+from pair_data import Pair
 
 import data
-import run
 import train
+from run.errors import Refusal, command_line
+from run.files import new_file
+from run.flags import Parser
+from run.settings import check_setting
 
 SAMPLES = 3  # to each prompt. Two are often so alike that their order is luck
 
@@ -30,7 +31,7 @@ def make_pairs(trainer: train.Trainer, count: int) -> list[Pair]:
         copies = [prompt for prompt in prompts[start : start + 50] for _ in range(SAMPLES)]
         batch = trainer.reference.generate([trainer.controls[0] + x for x in copies], tokens=trainer.s.response_tokens)
         heads, responses = data.decode(copies, batch.responses.tolist(), trainer.tokenizer)
-        scores = trainer.ask_scorer(heads, responses, ["positive"] * len(copies))[0].tolist()
+        scores = trainer.scorer(heads, responses, ["positive"] * len(copies))[0].tolist()
         for first in range(0, len(copies), SAMPLES):
             worst, *_, best = sorted(range(first, first + SAMPLES), key=lambda row: scores[row])
             if scores[best] > scores[worst] and heads[best] == heads[worst]:
@@ -38,18 +39,8 @@ def make_pairs(trainer: train.Trainer, count: int) -> list[Pair]:
     return pairs
 
 
-def to_pair(row: object) -> Pair:
-    """The pair in one parsed line of JSON."""
-    for key in Pair._fields:
-        if not isinstance(row, dict) or row.get(key) is None:
-            raise ValueError(f"the key {key!r} is missing")
-    assert isinstance(row, dict)
-    pair_data.check_cells([row[key] for key in Pair._fields], "the row")
-    return pair_data.make_pair([row["prompt"]], row["chosen"], row["rejected"], chat=False)
-
-
-parser = run.Parser(description=__doc__)
-parser.add_argument("--out", type=Path, required=True, help="a new file of JSON lines")
+parser = Parser(description=__doc__)
+parser.add_argument("--out", type=Path, required=True, help="a new .jsonl file")
 parser.add_argument("--count", type=int, default=1000, help="pairs to sample; ties are dropped; default: %(default)s")
 for name in ("--model", "--reward-model", "--positive-label", "--data"):
     parser.add_argument(name, help="as in train.py")
@@ -60,17 +51,17 @@ parser.add_argument("--seed", type=int, default=0, help="seed of every random dr
 def main(argv: list[str] | None = None) -> None:
     settings = vars(parser.parse_args(argv))
     out, count = settings.pop("out"), settings.pop("count")
-    run.check_setting("count", count, {"least": 1})
-    if out.exists() or not out.parent.is_dir():
-        raise run.Refusal(f"--out {out} must be a new file, in a folder that exists")
-    trainer, _ = train.load(train.Settings(preset="plain", **settings))
-    random.seed(trainer.s.seed)
-    with run.replacing(out) as file:
+    check_setting("count", count, {"least": 1})
+    if out.suffix != ".jsonl":
+        raise Refusal(f"--out {out} must end in .jsonl")
+    with new_file(out) as file:
+        trainer, _ = train.load(train.Settings(preset="plain", **settings))
+        random.seed(trainer.s.seed)
         pairs = make_pairs(trainer, count)
         file.writelines(f"{json.dumps(pair._asdict())}\n".encode() for pair in pairs)
     print(f"{len(pairs):,} model-labelled pairs in {out}")
 
 
 if __name__ == "__main__":
-    with run.command_line(parser):
+    with command_line():
         main()

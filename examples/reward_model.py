@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # its neighbours, and the stage files
 import pair_data
+from encoder import head_of, load_encoder
 from pair_data import Pair, Text
 
 SPREAD = 2.0  # the scores' deviation. The default KL coefficient suits rewards from about -4 to 4
@@ -55,7 +56,7 @@ def fit(
 
 def rescale(network: nn.Module, scores: Tensor) -> None:
     """The loss sees only differences, so it sets no zero. Give these scores the mean 0 and the deviation SPREAD."""
-    head = [module for module in network.modules() if isinstance(module, nn.Linear)][-1]
+    head = head_of(network)
     factor = SPREAD / scores.std().clamp(min=1e-3)
     head.weight.data *= factor
     if head.bias is not None:
@@ -65,24 +66,12 @@ def rescale(network: nn.Module, scores: Tensor) -> None:
 # The method ends here. The rest is the command line.
 
 import pair_flags
-import transformers
-from pair_data import split  # noqa: F401 (public here too)
-from pair_flags import read_pairs  # noqa: F401
-from saving import new_folder
 
+import model
 import reward
-import run
-from run.loading import load_padding_tokenizer
-
-
-def load(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """A pretrained encoder, without dropout, under a new head with one output."""
-    auto = transformers.AutoModelForSequenceClassification
-    network = auto.from_pretrained(name, num_labels=1, dtype=torch.float32, ignore_mismatched_sizes=True)
-    tokenizer = load_padding_tokenizer(name, network)
-    device, _ = run.choose_hardware(None, None)
-    return network.to(device), tokenizer
-
+from run.errors import command_line
+from run.files import new_folder
+from run.sources import Sources
 
 parser = pair_flags.make_parser(__doc__, out="a new folder, for --reward-model of train.py")
 parser.add_argument("--encoder", default="distilbert/distilbert-base-uncased", help="default: %(default)s")
@@ -91,7 +80,8 @@ parser.add_argument("--encoder", default="distilbert/distilbert-base-uncased", h
 def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     pairs = pair_flags.start(args)
-    network, tokenizer = run.Sources({}).load("encoder", args.encoder, load)
+    network, tokenizer = Sources().load("encoder", args.encoder, lambda name: load_encoder(name, ["reward"]))
+    network.to(model.best_device())
 
     def encode(prompt: Text, response: Text) -> list[int]:
         return tokenizer.encode(text_of(tokenizer, prompt, response), verbose=False)
@@ -109,5 +99,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    with run.command_line(parser):
+    with command_line():
         main()

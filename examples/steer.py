@@ -5,6 +5,7 @@ python examples/steer.py --out DIR [FLAGS]    takes the flags of train.py, and s
 The idea is from Sinii et al., Steering LLM Reasoning Through Bias-Only Adaptation, 2025, arXiv:2505.18706.
 """
 
+import copy
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,9 +19,11 @@ from transformers import PreTrainedModel
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the stage files are
 import model
-import ppo
-import run
 import train
+from run.console import say
+from run.errors import Refusal, command_line
+from run.files import replacing
+from run.flags import Parser, parse
 
 RECIPE = ["--lr=0.007", "--kl-coef=0.2", "--recall-weight=0"]  # where it differs from the defaults of train.py
 
@@ -28,19 +31,20 @@ RECIPE = ["--lr=0.007", "--kl-coef=0.2", "--recall-weight=0"]  # where it differ
 class SteeredPolicy(model.Policy):
     """Of the language model, only `vectors` learns: (tasks, blocks, width)."""
 
+    trains = "vectors"
+
     def __init__(self, lm: PreTrainedModel, tasks: int, *, critic: bool = True, bf16: bool = False) -> None:
         super().__init__(lm, tasks, critic=critic, bf16=bf16)
         for weight in lm.requires_grad_(False).parameters():
             weight.data = weight.data.to(torch.bfloat16 if bf16 else torch.float32)
-        self.mlps = find_mlps(lm)
         width = lm.config.get_text_config().hidden_size
-        self.vectors = nn.Parameter(torch.zeros(tasks, len(self.mlps), width, device=lm.device))
+        self.vectors = nn.Parameter(torch.zeros(tasks, len(find_mlps(lm)), width, device=lm.device))
 
     @contextmanager
     def steered(self, tasks: Tensor) -> Iterator[None]:
         """Inside this context, each row of a batch gets the vectors of its task. Outside, the model is as it was."""
         with ExitStack() as hooks:
-            for block, mlp in enumerate(self.mlps):
+            for block, mlp in enumerate(find_mlps(self.lm)):
                 vectors = self.vectors[tasks, block]  # (batch, width)
                 hooks.enter_context(mlp.register_forward_hook(partial(add_vectors, vectors)))
             yield
@@ -49,72 +53,47 @@ class SteeredPolicy(model.Policy):
         with self.steered(tasks):
             return super().sample(queries, tasks, noise)
 
+    def forward(self, queries: Tensor, responses: Tensor, tasks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        with self.steered(torch.zeros_like(queries[:, 0]) if tasks is None else tasks):
+            return super().forward(queries, responses)
+
+    def frozen_copy(self) -> model.Policy:
+        """The language model never changes, so the reference shares it. Its own vectors stay 0."""
+        return copy.deepcopy(self, memo={id(self.lm): self.lm}).requires_grad_(False)
+
     def parameter_groups(self, *, lr: float, head_lr: float) -> list[dict[str, Any]]:
         value_head = self.value_head.parameters() if self.value_head else []
         return [{"params": [self.vectors], "lr": lr}, {"params": value_head, "lr": head_lr}]
 
     def export(self, folder: Path | str, *_: object, **__: object) -> None:
         """A run asks for its model folder to be written, and gets the vectors in its place."""
-        with run.replacing(Path(folder).with_name("vectors.pt")) as file:
+        with replacing(Path(folder).with_name("vectors.pt")) as file:
             torch.save(self.vectors.detach().cpu(), file)
 
 
 def add_vectors(vectors: Tensor, mlp: nn.Module, inputs: object, output: Tensor) -> Tensor:
     """The same vector at every position. `vectors` is (batch, width), and `output` is (batch, length, width)."""
     if not isinstance(output, Tensor):
-        raise run.Refusal("can't steer this --model: its MLPs return more than one tensor")
+        raise Refusal("can't steer this --model: its MLPs return more than one tensor")
     return output + vectors[:, None].to(output.dtype)
 
 
 def find_mlps(lm: PreTrainedModel) -> list[nn.Module]:
     mlps = [module for name, module in lm.named_modules() if name.endswith(".mlp")]
     if len(mlps) != lm.config.get_text_config().num_hidden_layers:
-        raise run.Refusal(f"can't steer this --model ({lm.config.model_type}): its blocks have no module named mlp")
+        raise Refusal(f"can't steer this --model ({lm.config.model_type}): its blocks have no module named mlp")
     return mlps
 
 
-class SteeringTrainer(train.Trainer):
-    """The PPO of train.py, with another policy."""
+def make_policy(s: Any, lm: PreTrainedModel) -> SteeredPolicy:
+    return SteeredPolicy(lm, len(s.tasks), critic=s.algo == "ppo", bf16=s.precision == "bf16")
 
-    policy: SteeredPolicy
 
-    def __init__(self, s: train.Settings, lm: PreTrainedModel, *others: Any) -> None:
-        super().__init__(s, lm, *others)
-        self.policy = SteeredPolicy(lm, len(s.tasks), critic=s.algo == "ppo", bf16=s.precision == "bf16")
-        self.optimizer = torch.optim.Adam(self.policy.parameter_groups(lr=s.lr, head_lr=s.head_lr), fused=True)
-        self.calibrate()
-
-    def reference_lm(self, lm: PreTrainedModel) -> PreTrainedModel:
-        """No copy is needed: the reference is the same model with the vectors off."""
-        return lm
-
-    def update(
-        self, batch: train.Batch, advantages: Tensor, returns: Tensor, generator: torch.Generator
-    ) -> dict[str, float]:
-        def forward(rows: Tensor) -> tuple[Tensor, Tensor]:
-            with self.policy.steered(batch.tasks[rows]):
-                logprobs, states = self.policy(batch.queries[rows], batch.responses[rows])
-            return logprobs, self.policy.values(states, batch.tasks[rows])
-
-        return ppo.update(
-            forward,
-            self.optimizer,
-            old_logprobs=batch.logprobs,
-            old_values=batch.values,
-            advantages=advantages,
-            returns=returns,
-            mask=batch.mask,
-            epochs=self.s.ppo_epochs,
-            minibatch_size=self.s.minibatch_size,
-            clip=self.s.clip,
-            value_clip=self.s.value_clip,
-            value_weight=self.s.value_weight,
-            max_ratio=self.s.max_ratio,
-            max_grad_norm=self.s.max_grad_norm,
-            generator=generator,
-            rank=run.rank(),
-            processes=run.processes(),
-        )
+def load(s: train.Settings) -> tuple[train.Trainer, dict[str, Any]]:
+    """The trainer of train.py, with another policy."""
+    if s.recall_weight and not s.resume:
+        raise Refusal("steering has no use for --recall-weight: leave it out")
+    return train.load(s, make_policy)
 
 
 # The method ends here. The rest is loading, and the command line.
@@ -124,28 +103,22 @@ def read_vectors(folder: Path) -> Tensor:
     try:
         vectors: Tensor = torch.load(folder / "vectors.pt", weights_only=True)
     except FileNotFoundError:
-        raise run.Refusal(f"{folder} is not a finished run of steer.py: it has no vectors.pt") from None
+        raise Refusal(f"{folder} is not a finished run of steer.py: it has no vectors.pt") from None
     except Exception as error:  # a damaged file can raise anything
-        raise run.Refusal(f"can't read {folder / 'vectors.pt'}: it is empty or damaged") from error
+        raise Refusal(f"can't read {folder / 'vectors.pt'}: it is empty or damaged") from error
     return vectors
 
 
-def load(s: train.Settings) -> tuple[SteeringTrainer, dict[str, Any]]:
-    if s.reference or s.recall_weight:
-        raise run.Refusal("steering has no use for --reference or --recall-weight: leave them out")
-    return run.load(s, SteeringTrainer)
-
-
 def main() -> None:
-    parser = run.Parser(description=__doc__, allow_abbrev=False)
+    parser = Parser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--resume", metavar="DIR", help="continue a run of this script that was stopped")
     args, flags = parser.parse_known_args()
     first_flags = ["--resume", args.resume] if args.resume else RECIPE
-    folder = run.whole_run(train.parse(first_flags + flags), load)
+    folder = train.train(parse(first_flags + flags), load)
     if (folder / "vectors.pt").exists():
-        run.say(f"Vectors: {folder / 'vectors.pt'}")
+        say(f"Vectors: {folder / 'vectors.pt'}")
 
 
 if __name__ == "__main__":
-    with run.command_line():
+    with command_line():
         main()

@@ -1,15 +1,12 @@
-"""How a command ends: one plain line for bad input, and a traceback for a bug."""
+"""How a command ends: one plain line for bad input, a traceback for a bug, and a checkpoint first on a signal."""
 
-import argparse
 import io
 import logging
 import os
-import re
 import signal
 import sys
 import threading
-import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, cast
 
@@ -18,18 +15,13 @@ import torch
 import torch.distributed as dist
 import transformers
 
-import data
-import model
-import plot
-import reward
-
 
 class Refusal(ValueError):
     """Bad input, not a bug."""
 
 
-# Each stage file has a class of its own, because it must work when copied alone.
-REFUSALS = (Refusal, data.Refusal, model.Refusal, plot.Refusal, reward.Refusal)
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -37,19 +29,12 @@ def out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in texts)
 
 
-def arose_in(error: BaseException, *functions: str) -> bool:
-    return any(frame.name in functions for frame in traceback.extract_tb(error.__traceback__))
-
-
 def one_line(error: Exception) -> str | None:
     """What to tell the user, or None for a bug."""
-    if out_of_memory(error) and not isinstance(error, REFUSALS):
-        if arose_in(error, "load") and not arose_in(error, "calibrate"):
-            return "out of memory while loading: free some, or use a smaller --model or --reward-model"
-        return "out of memory: lower --minibatch-size"
-    if dist.is_initialized() and "gloo" in str(error) and re.search("closed|reset", str(error)):
-        return "another process has stopped, so this one stops too"
-    if isinstance(error, (*REFUSALS, OSError, dist.DistError, safetensors.SafetensorError)):
+    refused = type(error).__name__ == "Refusal"  # each stage file has such a class, because it must work alone
+    if out_of_memory(error) and not refused:
+        return "out of memory: use a smaller model, or lower --minibatch-size where the command has it"
+    if refused or isinstance(error, OSError | dist.DistError | safetensors.SafetensorError):
         return " ".join(str(error).split())
     return None
 
@@ -60,6 +45,24 @@ def stop_signals() -> list[signal.Signals]:
         return []
     hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
+
+
+@contextmanager
+def defer_interrupts() -> Iterator[Callable[[], bool]]:
+    """Let a step finish after a signal to stop. Yields a function that tells whether one has come."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if received and number == signal.SIGINT:  # a second Ctrl-C doesn't wait
+            raise KeyboardInterrupt
+        received.append(number)
+
+    previous = {number: signal.signal(number, note) for number in stop_signals()}
+    try:
+        yield lambda: bool(received)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 class Forgiving:
@@ -84,8 +87,8 @@ class Forgiving:
 
 
 @contextmanager
-def command_line(parser: argparse.ArgumentParser | None = None) -> Iterator[None]:
-    """Keep the libraries quiet, and end on one plain line when the cause is not a bug. An example gives its parser."""
+def command_line() -> Iterator[None]:
+    """Keep the libraries quiet, and end on one plain line when the cause is not a bug."""
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or old .bin models are downloaded twice
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # on Linux, large CPU tensors then cost far fewer page faults
     transformers.logging.set_verbosity_error()
@@ -104,9 +107,7 @@ def command_line(parser: argparse.ArgumentParser | None = None) -> Iterator[None
         except Exception as error:
             if (line := one_line(error)) is None:
                 raise
-            cause, _, advice = line.rpartition(": ")  # advice about a flag that this script lacks is dropped
-            lacked = parser and any(x not in parser.format_usage() for x in re.findall(r"(?<= )--[a-z-]+", advice))
-            sys.exit(f"error: {cause if cause and lacked else line}")
+            sys.exit(f"error: {line}")
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)

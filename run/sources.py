@@ -2,8 +2,6 @@
 
 import errno
 import importlib.metadata
-import os
-import re
 import socket
 import sys
 import threading
@@ -14,9 +12,10 @@ from typing import Any, TypeVar
 
 import huggingface_hub
 
-from run.errors import Refusal, arose_in, out_of_memory
+from run.errors import Refusal, flag, out_of_memory
+from run.files import absolute
 from run.parallel import decided_by_first, rank
-from run.settings import flag
+from run.settings import DEFAULTS
 
 T = TypeVar("T")
 PATIENCE = 15  # seconds before a wait is explained
@@ -32,26 +31,26 @@ REFUSED = {
 class Sources:
     """Loads models and data by name, and keeps a record of the names and of any fallback."""
 
-    def __init__(self, defaults: dict[str, tuple[str, str]]) -> None:
-        self.defaults = defaults
+    def __init__(self) -> None:
         self.names: dict[str, Any] = {}
         self.replacements: dict[str, dict[str, str]] = {}
 
     def load(self, setting: str, name: str | None, loader: Callable[[str], T]) -> T:
+        """A loader raises an OSError for whatever a library can't load. Any other error is a refusal or a bug."""
         name = self.default_or_replacement(setting) if name is None else name
         self.names[setting] = absolute(name)
         try:
             with waiting_for(name):
                 return loader(name)
         except Exception as error:
-            # A broken model or data set can raise anything, so an error is judged by where it arose.
-            bad_file = isinstance(error, OSError) or arose_in(error, "from_pretrained", "load_dataset")
-            if out_of_memory(error) or not bad_file:
-                raise
-            raise Refusal(f"can't load {flag(setting)} {name}: {cause_of(error, name)}") from error
+            if out_of_memory(error.__cause__ or error):
+                raise Refusal(f"out of memory while loading {flag(setting)} {name}: free some") from error
+            if isinstance(error, OSError):
+                raise Refusal(f"can't load {flag(setting)} {name}: {cause_of(error, name)}") from error
+            raise
 
     def default_or_replacement(self, setting: str) -> str:
-        default, replacement = self.defaults[setting]
+        default, replacement = DEFAULTS[setting]
         with waiting_for(default):
             why = decided_by_first(lambda: reason_to_replace(default, dataset=setting == "data"))
         if why is None:
@@ -96,8 +95,10 @@ def plain_cause(error: BaseException | None) -> str | None:
         kinds = {kind.__name__ for kind in type(error).__mro__}  # by name, since the hub's HTTP library varies
         number = getattr(error, "errno", None)
         status = getattr(getattr(error, "response", None), "status_code", None)
-        if "ProxyError" in kinds and (found := re.match(r"\d{3}\b", str(error))):
-            status = int(found[0])
+        if "ProxyError" in kinds:
+            return f"a proxy on the way to the hub answers: {error}. Set HF_HUB_OFFLINE=1 if you have no network"
+        if status == 401 and huggingface_hub.get_token():
+            return "the hub rejects your token (401): renew it with `hf auth login`, or unset HF_TOKEN"
         if status:
             state = "is getting too many requests" if status == 429 else "has a fault"
             lasting = REFUSED.get(status, f"the hub, or a proxy on the way, denies the request ({status})")
@@ -120,8 +121,8 @@ def cause_of(error: Exception, name: str) -> str:
     path = Path(name)
     if (path / "metrics.jsonl").exists():
         return f"that is a run: once it is complete, its model is {path / 'model'}"
-    if "Unrecognized model" in str(error):
-        return "it has no config.json of a whole model: if it is a LoRA adapter, merge that into its base model first"
+    if (path / "adapter_config.json").exists():
+        return "it is a LoRA adapter: merge it into its base model first"
     if path.exists():
         return str(error)
     if cause := plain_cause(error):
@@ -149,8 +150,3 @@ def shipped(name: str) -> str:
     if beside.exists():
         return str(beside)
     return next((str(f.locate()) for f in importlib.metadata.files("sentiment-ppo") or [] if f.name == name), name)
-
-
-def absolute(name: str) -> str:
-    """A local path is recorded whole, so that a run resumes from any folder. A hub name stays as it is."""
-    return os.path.abspath(name) if os.path.exists(name) else name

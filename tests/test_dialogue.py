@@ -3,12 +3,11 @@
 import copy
 import re
 
+import dialogue
 import pytest
 import torch
 import transformers
 from conftest import make_tokenizer
-
-from examples import dialogue
 
 pytestmark = pytest.mark.slow
 
@@ -90,12 +89,14 @@ def test_it_trains_on_other_openings_than_it_reports_and_saves_a_plain_model(t5,
         ("--reward-model", "{model}", "no trained classifier head"),
     ],
 )
-def test_bad_input_gets_one_line(t5, parts, tmp_path, monkeypatch, flag, value, cause):
+def test_bad_input_gets_one_line(t5, parts, tmp_path, monkeypatch, flag, value, cause, script):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit) as stop:
-        dialogue.main(["--model", t5, "--reward-model", parts["reward_model"], flag, value.format(**parts)])
+        script(
+            "examples/dialogue.py", "--model", t5, "--reward-model", parts["reward_model"], flag, value.format(**parts)
+        )
     assert cause in stop.value.code and "\n" not in stop.value.code
-    assert not (tmp_path / "runs").exists()
+    assert not list(tmp_path.glob("runs/*"))
 
 
 def test_a_decoder_that_shifts_labels_in_its_own_way_is_scored_as_it_was_sampled(tmp_path):

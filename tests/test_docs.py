@@ -13,13 +13,15 @@ import torch
 import transformers
 from conftest import ROOT, read_json, save_classifier, save_word_lm
 
-import run
 import train
+from run.errors import flag
+from run.flags import parse
+from run.settings import DEFAULTS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MODULES = "|".join(["run", *(path.stem for path in ROOT.glob("*.py"))])
+MODULES = "|".join(path.stem for path in ROOT.glob("*.py"))
 SOURCE = "".join(path.read_text("utf-8") for pattern in ("*.py", "[dert]*/*.py") for path in ROOT.glob(pattern))
-FLAGS = {run.flag(f.name) for f in dataclasses.fields(train.Settings)} | {"--help"}
+FLAGS = {flag(f.name) for f in dataclasses.fields(train.Settings)} | {"--help"}
 FLAGS |= set(re.findall(r'add_argument\(\s*"(--[\w-]+)"', SOURCE))
 FLAGS |= {"--nproc-per-node", "--no-deps"}  # torchrun's and pip's
 
@@ -55,14 +57,14 @@ def test_every_function_flag_test_and_link_exists(page):
             assert anchor.replace("-", " ") in re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
     for command in re.findall(r"python train\.py (--[^`#\n|]*)", text):
         if "--resume" not in command and "--help" not in command:
-            train.parse(shlex.split(command))
+            parse(shlex.split(command))
 
 
 def test_the_walkthrough_follows_an_episode(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    save_word_lm(run.DEFAULTS["model"][1], ["good", "bad"])
-    save_classifier(run.DEFAULTS["reward_model"][1])
-    script("docs/walkthrough.py", "--set", "STEPS=2", "KL_COEF=0.3", "CLIP=inf")
+    save_word_lm(DEFAULTS["model"][1], ["good", "bad"])
+    save_classifier(DEFAULTS["reward_model"][1])
+    script("experiments/walkthrough.py", "--set", "STEPS=2", "KL_COEF=0.3", "CLIP=inf")
     table = capsys.readouterr().out.split("\n\n")[1]
     rows = [[float(x) for x in line.split()[-8:]] for line in table.split("\n")[1:]]
     assert len(rows) == 16
@@ -72,20 +74,20 @@ def test_the_walkthrough_follows_an_episode(script, tmp_path, monkeypatch, capsy
 
 @pytest.mark.slow
 def test_the_ablation_gives_cheaper_steps_more_of_them(script, flags, tmp_path, no_pictures, capsys):
-    script("docs/ablation.py", *flags(lr=1e-2), "--seeds", 1, "--cost", 1.5)
+    script("experiments/ablation.py", *flags(lr=3e-2), "--seeds", 1, "--cost", 1.5)
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[1:]]
     assert [row[1] for row in rows] == ["2", "2", "3", "3", "3"] and len({tuple(row[2:-1]) for row in rows}) == 5
     assert [row[-1] for row in rows] == ["0.5 |", "0.5 |", "0.8 |", "0.8 |", "0.95 |"]
-    train.main(flags(lr=1e-2, out=tmp_path))
+    train.main(flags(lr=3e-2, out=tmp_path))
     objectives = [task["objective"] for task in read_json(tmp_path / "eval.json")["after"].values()]
     assert rows[0][2].startswith(f"{sum(objectives) / 3:.2f}")
 
 
 def test_the_example_from_python(parts, monkeypatch):
     for name in ("model", "data"):
-        monkeypatch.setitem(run.DEFAULTS, name, (parts[name], "unused"))
+        monkeypatch.setitem(DEFAULTS, name, (parts[name], "unused"))
     exec(example("from_python.py"), names := {})
-    lengths = [len(sample["response"]) for sample in names["trainer"].describe(names["batch"])]
+    lengths = [len(sample["response"]) for sample in train.describe(names["trainer"], names["batch"])]
     assert names["metrics"]["reward/short"] == pytest.approx(4 - sum(lengths) / len(lengths) / 20, abs=1e-4)
 
 
@@ -136,7 +138,7 @@ def test_the_race_gives_trl_our_work_and_leaves_out_each_first_step(script, flag
     monkeypatch.setitem(sys.modules, "trl", trl)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(train.Trainer, "step", lambda self, step: now.insert(0, now[0] + 1))
-    script("docs/trl_grpo.py", *flags(steps=3, batch_size=16, group_size=4), "--rounds", 2)
+    script("experiments/trl_grpo.py", *flags(steps=3, batch_size=16, group_size=4), "--rounds", 2)
 
     lines = capsys.readouterr().out.splitlines()
     assert lines[-2] == "round 2, episodes per second: ours 16.00, TRL 4.00, ratio 4.00" and lines[-1].endswith(" 4.00")

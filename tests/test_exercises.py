@@ -14,6 +14,7 @@ from torch import tensor
 from torch.testing import assert_close
 
 import train
+from run.flags import parse
 
 MINIMUM_OF_MEANS = "(ratio * advantages).mean(), (ratio.clamp(1 - clip, 1 + clip) * advantages).mean()"
 PAGE = (ROOT / "docs/exercises.md").read_text("utf-8")
@@ -39,7 +40,7 @@ def solved(monkeypatch, flags):
         exec(source, vars(module))
         if path != "train.py":
             monkeypatch.setattr(train, path.removesuffix(".py"), module)
-        return module, (module if path == "train.py" else train).load(train.parse(flags(**changes)))[0]
+        return module, (module if path == "train.py" else train).load(parse(flags(**changes)))[0]
 
     return apply
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 import transformers
 from conftest import ROOT, TEXTS, read_json, save_classifier, save_lm
+from labels import read_labelled
 
 import model
 import reward
 import train
-from run.labels import read_labelled
 
 pytestmark = pytest.mark.slow
 ROWS = [(f"{start}{text}", int("good" in text)) for text in TEXTS for start in ("", "The film ", "My plot ")]

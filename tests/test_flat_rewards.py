@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from conftest import metrics_of, save_lm
+from conftest import estimate, metrics_of, save_lm
 from torch.testing import assert_close
 
 import model
 import reward
-import run
 import train
 
 
@@ -35,12 +34,12 @@ def test_a_policy_that_has_drifted_still_pays_for_it_when_all_earn_the_same(trai
 
 def paying(parts, function, kind=train.Trainer, **changes):
     options = parts | dict(reward_model=None, reward=function) | changes
-    return run.load(train.Settings(**options), kind)[0]
+    return train.load(train.Settings(**options), make_trainer=kind)[0]
 
 
 def drifted_batch(t):
     """A batch of a policy that has left its reference."""
-    batch = t.collect(t.episodes(1), t.generator(1), t.s.score_every)
+    batch = t.rollout(t.episodes(1), t.generator(1), t.s.score_every)
     batch.ref_logprobs = batch.logprobs - torch.rand(batch.mask.shape, generator=t.generator(1))
     return batch
 
@@ -55,7 +54,7 @@ def test_a_flat_group_has_two_members_or_more_and_no_more_than_rounding_between_
 def test_only_those_compared_with_a_hit_get_advantages(parts, changes):
     t = paying(parts, lambda tasks, **_: [1] + [0] * (len(tasks) - 1), **dict(algo="grpo", group_size=2) | changes)
     batch = drifted_batch(t)
-    advantages, returns = t.estimate(batch)
+    advantages, returns = estimate(t, batch)
     compared = torch.arange(12) < 2 if t.s.algo == "grpo" else batch.tasks == batch.tasks[0]
     assert advantages.any(1).tolist() == compared.tolist() and advantages[0, -1] > 0
     assert returns.any(1).all()  # the value head still learns what KL costs
@@ -73,9 +72,9 @@ class OwnRewards(train.Trainer):
 def test_the_rule_goes_by_what_a_subclass_pays(parts, changes):
     t = paying(parts, lambda tasks, **_: [-1] * len(tasks), OwnRewards, **changes)
     batch = drifted_batch(t)
-    assert not t.estimate(batch)[0].any()
+    assert not estimate(t, batch)[0].any()
     t.bonus = 5
-    first_advantages, odd = t.estimate(batch)[0][:, 0], batch.responses[:, 0] % 2 == 1
+    first_advantages, odd = estimate(t, batch)[0][:, 0], batch.responses[:, 0] % 2 == 1
     assert first_advantages[odd].mean() > first_advantages[~odd].mean() + 0.5
 
 

@@ -1,4 +1,4 @@
-"""docs/frontier.py, which compares PPO, DPO and best-of-n."""
+"""experiments/frontier.py, which compares PPO, DPO and best-of-n."""
 
 import json
 import re
@@ -27,7 +27,7 @@ def test_each_curve_shows_the_classifiers_reward_whoever_chose(script, parts, tm
 
     pieces = ["--model", parts["model"], "--reward-model", parts["reward_model"], "--data", parts["data"]]
     files = ["--pairs", tmp_path / "pairs.jsonl", "--learned", learned, "--out", tmp_path / "a.png"]
-    script("docs/frontier.py", *pieces, *files, "--steps", 1)
+    script("experiments/frontier.py", *pieces, *files, "--steps", 1)
 
     scores = [tuple(map(float, x)) for x in re.findall(r"classifier (\S+), learned (\S+),", capsys.readouterr().out)]
     assert len(scores) == 7 and all(abs(a) < 50 and a + b == pytest.approx(100, abs=0.02) for a, b in scores)

@@ -13,13 +13,14 @@ import model
 import ppo
 import reward
 import train
+from run.settings import DEFAULTS
 
 
 @pytest.fixture
 def replacements(tmp_path, monkeypatch):
     """Tiny models in folders named like the hub's. The classifier is trained to like the word "good"."""
     monkeypatch.chdir(tmp_path)
-    name = save_classifier(train.DEFAULTS["reward_model"][1])
+    name = save_classifier(DEFAULTS["reward_model"][1])
     words = transformers.AutoTokenizer.from_pretrained(name)
     config = transformers.AutoConfig.from_pretrained(name, initializer_range=0.1)
     classifier = transformers.BertForSequenceClassification(config).eval()
@@ -31,7 +32,7 @@ def replacements(tmp_path, monkeypatch):
         (classifier(ids).logits[:, 1] - (2 * good - 3)).square().mean().backward()
         optimizer.step()
     classifier.save_pretrained(name)
-    words.save_pretrained(save_lm(train.DEFAULTS["model"][1], vocab_size=len(words), n_embd=256))
+    words.save_pretrained(save_lm(DEFAULTS["model"][1], vocab_size=len(words), n_embd=256))
 
 
 @pytest.mark.slow

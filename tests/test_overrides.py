@@ -1,14 +1,13 @@
-"""A subclass of the trainer, or a program that calls its stages, does what it did in every release."""
+"""A user may override any stage of the step."""
 
 import types
 
 import pytest
 import torch
 
-import run
 import train
 
-STAGES = ["collect", "rollout", "estimate", "rewards", "advantages", "update", "measure", "adapt_kl_coef"]
+STAGES = ["rollout", "rewards", "advantages", "update"]
 
 
 @pytest.mark.parametrize("how", ["assigned", "mixin"])
@@ -22,30 +21,29 @@ def test_a_step_calls_each_override_once(parts, name, how):
 
     mixin = type("Mixin", (), {name: counted} if how == "mixin" else {})
     settings = train.Settings(**parts | dict(minibatch_size=1))  # three chunks
-    trainer = run.load(settings, type("Mine", (mixin, train.Trainer), {}))[0]
+    trainer = train.load(settings, make_trainer=type("Mine", (mixin, train.Trainer), {}))[0]
     if how == "assigned":
         setattr(trainer, name, types.MethodType(counted, trainer))
     trainer.step(1)
     assert calls == [name]
 
 
-@pytest.mark.parametrize("sampler", ["collect", "rollout"])
-@pytest.mark.parametrize("estimator", ["estimate", "advantages"])
-def test_overrides_steer_the_step_and_the_reports(parts, sampler, estimator):
+def test_overrides_steer_the_step_and_the_reports(parts):
     def sevens(self, episodes, generator, score_every):
-        batch = getattr(train.Trainer, sampler)(self, episodes, generator, score_every)
+        batch = train.Trainer.rollout(self, episodes, generator, score_every)
         batch.scores.fill_(7)
         return batch
 
-    def zeros(self, batch, *rewards):
-        advantages, returns = getattr(train.Trainer, estimator)(self, batch, *rewards)
+    def zeros(self, batch, rewards):
+        advantages, returns = train.Trainer.advantages(self, batch, rewards)
         return 0 * advantages, returns
 
-    trainer = run.load(train.Settings(**parts), type("Mine", (train.Trainer,), {sampler: sevens, estimator: zeros}))[0]
+    mine = type("Mine", (train.Trainer,), {"rollout": sevens, "advantages": zeros})
+    trainer = train.load(train.Settings(**parts), make_trainer=mine)[0]
     batch, metrics = trainer.step(1)
     assert (metrics["reward/positive"], metrics["policy_loss"]) == (7, 0)
-    assert trainer.evaluate("after")["figures"]["positive"]["reward"] == 7
-    assert {token["advantage"] for episode in trainer.trace(batch) for token in episode["tokens"]} == {0}
+    assert train.evaluate(trainer)["figures"]["positive"]["reward"] == 7
+    assert {token["advantage"] for episode in train.trace(trainer, batch) for token in episode["tokens"]} == {0}
 
 
 def test_one_more_draw_in_the_rollout_repeats_no_noise(trainer):

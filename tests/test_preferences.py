@@ -7,6 +7,7 @@ import re
 import runpy
 import shutil
 
+import pair_data
 import pytest
 import torch
 import transformers
@@ -73,7 +74,7 @@ def test_dpo_learns_a_planted_preference_and_saves_a_plain_model(fit, parts, tmp
     fit("dpo", PLANTED, "--lr", 3e-3, "--reward-model", parts["reward_model"])
     *_, sentiment, log_ratios, agreement = capsys.readouterr().out.splitlines()
     assert re.fullmatch(r"positive: \d+% -> \d+%", sentiment) and agreement.startswith("held-out agreement: 100% of")
-    _, held_out = pairs["split"]([pairs["Pair"](**row) for row in PLANTED])
+    _, held_out = pair_data.split([pair_data.Pair(**row) for row in PLANTED])
     before, after = (model.load_lm(str(x)) for x in (parts["model"], tmp_path / "out"))
     before, after = (dpo["response_logprobs"](model.Policy(lm), its, held_out) for lm, its in (before, after))
     assert log_ratios.endswith("chosen {:+.2f}, rejected {:+.2f}".format(*(after - before).mean(1)))
@@ -91,7 +92,7 @@ def test_dpo_learns_a_planted_preference_and_saves_a_plain_model(fit, parts, tmp
 def test_a_response_counts_alone_with_its_end_whatever_the_lengths_beside_it(tmp_path):
     lm, tokenizer = model.load_lm(save_lm(tmp_path, n_positions=13, initializer_range=0.2))
     rows = [(" film" * 11, " good", ""), (" My", " bad" * 11, " dull"), ("", " good", " bad")]
-    ours = dpo["response_logprobs"](model.Policy(lm), tokenizer, [pairs["Pair"](*row) for row in rows])
+    ours = dpo["response_logprobs"](model.Policy(lm), tokenizer, [pair_data.Pair(*row) for row in rows])
     for column, (prompt, *responses) in enumerate(rows):
         for side, response in enumerate(responses):
             start, ids = tokenizer.encode(prompt) or [0], tokenizer.encode(response) + [0]
@@ -104,7 +105,7 @@ def test_logits_are_computed_only_where_the_sides_differ(parts):
     lm, tokenizer = model.load_lm(parts["model"])
     policy, shapes = model.Policy(lm), []
     lm.get_output_embeddings().register_forward_hook(lambda layer, inputs, logits: shapes.append(logits.shape[:2]))
-    dpo["response_logprobs"](policy, tokenizer, [pairs["Pair"](" film" * 300 + " ", "good", "bad")])
+    dpo["response_logprobs"](policy, tokenizer, [pair_data.Pair(" film" * 300 + " ", "good", "bad")])
     assert shapes == [(2, 2)]  # one word, and the end
 
 
@@ -130,11 +131,11 @@ def test_a_chat_model_trains_through_its_template_and_stops_where_it_did(fit, tm
 
 
 def test_no_prompt_is_on_both_sides():
-    rows = [pairs["Pair"](space + text, "a", "b") for text in TEXTS for space in ("", " ", "")]
-    training, held_out = pairs["split"](rows)
+    rows = [pair_data.Pair(space + text, "a", "b") for text in TEXTS for space in ("", " ", "")]
+    training, held_out = pair_data.split(rows)
     assert len(training) + len(held_out) == len(rows) and held_out
     assert not {pair.prompt.strip() for pair in training} & {pair.prompt.strip() for pair in held_out}
-    assert set(pairs["split"](random.sample(rows, len(rows)))[1]) == set(held_out)
+    assert set(pair_data.split(random.sample(rows, len(rows)))[1]) == set(held_out)
 
 
 @pytest.mark.parametrize("name", ["reward_model", "dpo"])
@@ -142,7 +143,6 @@ def test_no_prompt_is_on_both_sides():
     "row, cause",
     [
         (dict(prompt="a", chosen="b"), "no column 'rejected'"),
-        (dict(chosen="a", rejected="b"), "no column 'prompt'"),
         (dict(prompt="a", chosen=["b"], rejected="c"), "role and content"),
         (dict(prompt=True, chosen="b", rejected="c"), "not a string"),
         (dict(prompt="\ud83d", chosen="b", rejected="c"), "UTF-8"),
@@ -171,7 +171,7 @@ def test_pairs_are_ranked_by_the_classifier_and_spare_the_held_out_prompts(scrip
     chosen, rejected = (t.scorer.logits([x["prompt"] + x[key] for x in rows])[:, 1] for key in ("chosen", "rejected"))
     assert len(rows) > 50 and (chosen > rejected - 0.1).all() and (chosen - rejected).mean() > 0.3
     assert not {row["prompt"] for row in rows} & set(t.tokenizer.batch_decode(t.held_out))
-    with pytest.raises(SystemExit, match="must be a new file"):
+    with pytest.raises(SystemExit, match="is taken"):
         script("examples/pairs.py", *pieces, "--out", tmp_path / "pairs.jsonl")
 
 
@@ -187,7 +187,7 @@ def test_held_out_pairs_are_never_trained_on(fit, monkeypatch, name):
     counts, logsigmoid = [], torch.nn.functional.logsigmoid
     monkeypatch.setattr(torch.nn.functional, "logsigmoid", lambda x: counts.append(len(x)) or logsigmoid(x))
     fit(name, PLANTED[:40])
-    assert sum(counts) == len(pairs["split"]([pairs["Pair"](**row) for row in PLANTED[:40]])[0]) < 40
+    assert sum(counts) == len(pair_data.split([pair_data.Pair(**row) for row in PLANTED[:40]])[0]) < 40
 
 
 @pytest.mark.parametrize("name", ["reward_model", "dpo"])
@@ -232,20 +232,16 @@ def test_above_its_line_a_script_needs_only_the_stage_files_and_pair_data(name):
     source = (ROOT / f"examples/{name}.py").read_text("utf-8").partition("# The method ends here")[0]
     source += (ROOT / "examples/pair_data.py").read_text("utf-8")
     ours = {"run", *(path.stem for pattern in ("*.py", "examples/*.py") for path in ROOT.glob(pattern))}
-    assert ours & set(re.findall(r"^\s*(?:import|from) (\w+)", source, re.M)) <= {"data", "model", "pair_data"}
+    assert ours & set(re.findall(r"^\s*(?:import|from) (\w+)", source, re.M)) <= {
+        "data",
+        "model",
+        "pair_data",
+        "encoder",
+    }
     assert callable(run_page(f"examples/{name}.py", source)["fit"])
-
-
-def test_the_released_readers_still_read(tmp_path):
-    path = save(tmp_path / "pairs", [*PLANTED[:2], PLANTED[2] | dict(chosen="x" * 99)])
-    expected = [pairs["to_pair"](row) for row in PLANTED[:2]]
-    assert pairs["read_pairs"](path, length=lambda prompt, response: len(prompt + response), limit=50) == expected
-    assert expected == [tuple(row.values()) for row in PLANTED[:2]]
-    with pytest.raises(train.run.Refusal, match="line 2"):
-        pairs["read_pairs"](save(path, [PLANTED[0], "{"]), length=max, limit=50)
 
 
 def test_a_pair_is_the_best_and_the_worst_of_its_samples(trainer):
     t, seen = trainer(), []
-    t.scorer = lambda prompts, completions, tasks: seen.extend(completions) or [1, 2, 0]
+    t.scorer = lambda prompts, completions, tasks: seen.extend(completions) or (tensor([1, 2, 0]), None)
     assert [pair[1:] for pair in pairs["make_pairs"](t, 1)] == [(seen[1], seen[2])]

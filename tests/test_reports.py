@@ -5,11 +5,12 @@ import math
 import re
 
 import pytest
-from conftest import paper_batch, read_json, save_lm
+from conftest import estimate, paper_batch, save_lm
 from torch import tensor
 
-import run
 import train
+from run.console import say, show
+from run.errors import command_line
 
 
 def test_a_run_says_what_it_is_made_of(flags, parts, tmp_path, capsys, no_pictures):
@@ -23,19 +24,17 @@ def test_a_run_says_what_it_is_made_of(flags, parts, tmp_path, capsys, no_pictur
     ]
 
 
-@pytest.mark.parametrize("responses, warned", [(["", " \n", "Good", "Bad"], True), (["", *"abcdefghi"], False)])
-def test_the_report_warns_of_a_policy_that_says_nothing(finished, capsys, responses, warned):
-    figures = {"positive": read_json(finished / "eval.json")["after"]["positive"] | {"distinct_2": None}}
-    samples = [dict(task="positive", prompt=" My", response=response, reward=0.0) for response in responses]
-    run.report(finished, figures, figures, samples)
-    assert re.findall("Warning: .* empty", capsys.readouterr().out) == warned * [
-        "Warning: 50% of the positive responses are empty"
-    ]
+@pytest.mark.parametrize("warned", [True, False])
+def test_the_report_warns_of_a_policy_that_says_nothing(flags, tmp_path, capsys, monkeypatch, warned):
+    if warned:
+        monkeypatch.setattr(train.model, "draw_token", lambda probabilities, u: 0 * u.long()[:, None])
+    train.main(flags(stop_at_eos=True, steps=0, out=tmp_path))
+    assert ("Warning: 100% of the positive responses are empty" in capsys.readouterr().out) == warned
 
 
 def test_a_steps_metrics(trainer):
     returns = tensor([[2.0, 2, 0, 0], [0, 2, 1, 50]])
-    metrics = trainer(recall_weight=0.5).measure(paper_batch(), returns, {"recall_loss": 0.3})
+    metrics = train.measure(trainer(recall_weight=0.5), paper_batch(), returns, {"recall_loss": 0.3})
     expected = {
         "reward/negative": 2,
         "reward/positive": 4,
@@ -56,21 +55,23 @@ def test_a_steps_metrics(trainer):
 def test_held_out_figures(trainer, monkeypatch):
     t = trainer(tasks="positive", eval_prompts=2, kl_coef=0.5, kl_weights="1")
     monkeypatch.setattr(t, "rollout", lambda *args, **keywords: paper_batch(episodes=[(0, [5]), (0, [6])]))
-    expected = dict(reward=3, reward_se=1, hit_rate=0.5, kl=2.5, distinct_2=4 / 5, perplexity=math.exp(19 / 7))
+    expected = dict(
+        reward=3, reward_se=1, hit_rate=0.5, kl=2.5, distinct_2=4 / 5, perplexity=math.exp(19 / 7), empty_rate=0
+    )
     expected["objective"] = 3 - 0.5 * 2.5
-    assert t.evaluate("after")["figures"]["positive"] == pytest.approx(expected)
+    assert train.evaluate(t)["figures"]["positive"] == pytest.approx(expected)
 
 
 def test_evaluation_uses_each_held_out_prompt_for_each_task(trainer):
     t = trainer()
-    asked = [(sample["task"], sample["prompt"]) for sample in t.evaluate("before")["samples"]]
+    asked = [(sample["task"], sample["prompt"]) for sample in train.evaluate(t)["samples"]]
     assert asked == [(task, t.tokenizer.decode(prompt)) for task in t.s.tasks for prompt in t.held_out]
 
 
 def test_the_objective_is_reward_less_the_price_of_kl(trainer):
     t = trainer(kl_coef=0.5, kl_weights="1,2,0", lr=1e-2)
     t.step(1)
-    metrics, figures = t.step(2)[1], t.evaluate("after")["figures"]
+    metrics, figures = t.step(2)[1], train.evaluate(t)["figures"]
     for task, price in dict(negative=0.5, neutral=1, positive=0).items():
         assert metrics[f"objective/{task}"] == pytest.approx(metrics[f"reward/{task}"] - price * metrics[f"kl/{task}"])
         assert figures[task]["objective"] == pytest.approx(figures[task]["reward"] - price * figures[task]["kl"])
@@ -91,14 +92,14 @@ def test_figures_ignore_what_follows_the_end(trainer, tmp_path, monkeypatch):
     monkeypatch.setattr(dirty, "rollout", spoil)
     figures = clean.step(1)[1]
     assert figures["response_length"] < 5 and dirty.step(1)[1] == figures
-    assert dirty.evaluate("after") == clean.evaluate("after")
+    assert train.evaluate(dirty) == train.evaluate(clean)
 
 
 def test_the_trace_shows_the_extreme_advantages_and_what_made_them(trainer):
     t = trainer(tasks="positive", score_every=0, kl_weights=1)
     batch = t.step(2)[0]
     batch.ref_logprobs = batch.logprobs - 2
-    episodes, advantages = t.trace(batch), t.estimate(batch)[0]
+    episodes, advantages = train.trace(t, batch), estimate(t, batch)[0]
     shown = [token["advantage"] for episode in episodes for token in episode["tokens"]]
     assert (min(shown), max(shown)) == (advantages.min(), advantages.max())
     assert [token["kl_penalty"] for token in episodes[0]["tokens"]] == pytest.approx([-2 * t.kl_coef] * 6, abs=1e-5)
@@ -107,8 +108,8 @@ def test_the_trace_shows_the_extreme_advantages_and_what_made_them(trainer):
 
 def test_a_sample_that_the_terminal_cannot_show_does_not_end_the_run(monkeypatch):
     monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
-    with run.command_line():
-        run.say(run.show(dict(reward=1, task="positive", prompt=" café", response="\x1b\n")))
+    with command_line():
+        say(show(dict(reward=1, task="positive", prompt=" café", response="\x1b\n")))
     assert terminal.buffer.getvalue().strip() == rb"+1.00 [positive] caf\xe9|\x1b\n"
 
 

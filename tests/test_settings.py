@@ -6,21 +6,22 @@ import pickle
 
 import pytest
 import torch
-from conftest import read_json, save_lm
+from conftest import estimate, read_json, save_lm
 from torch.testing import assert_close
 
-import model
 import ppo
-import run
 import train
+from run.errors import flag
+from run.flags import parse
+from run.settings import PRESETS
 
 
-@pytest.mark.parametrize("preset", [None, "neutral"])
+@pytest.mark.parametrize("preset", [None, "plain"])
 @pytest.mark.parametrize(
     "changes",
     [
         dict(tasks=("positive",), no_control=True),
-        dict(tasks=("positive", "neutral", "negative")),
+        dict(tasks=("positive", "neutral", "negative"), no_control=False),
         dict(score_every=0),
         dict(score_every=1),
         dict(score_every=0, lam=0.3),
@@ -42,13 +43,10 @@ def test_a_given_setting_survives_replace():
     assert (changed.lam, changed.kl_weights) == (0.3, (1, 0.5, 0.7))
 
 
-@pytest.mark.parametrize("given, lam", [(dict(lam=0.3), 0.3), ({}, 0.8)])
-def test_a_function_handed_straight_to_a_trainer(parts, given, lam):
-    def length(completions, **_):
-        return [len(text) for text in completions]
-
-    s = train.Trainer(train.Settings(**given), *model.load_lm(parts["model"]), length, [[5], [6]]).s
-    assert (s.lam, s.score_every, s.recall_weight) == (lam, 0, 0.2)
+def test_a_given_number_stays_even_if_it_was_another_runs_default(trainer, parts):
+    other = trainer().s
+    s = train.load(train.Settings(**parts, score_every=0, lam=other.lam))[0].s
+    assert s.lam == other.lam == 0.5 != trainer(score_every=0).s.lam
 
 
 def test_the_notebook_preset_centres_nothing(parts):
@@ -64,29 +62,29 @@ def test_the_plain_preset_is_the_textbook(trainer, tmp_path):
     rewards = -0.1 * (batch.logprobs - batch.ref_logprobs)
     rewards[:, -1] += batch.scores[:, 0]
     advantages, returns = ppo.gae(rewards, batch.values, batch.mask, gamma=1, lam=0.95)
-    assert_close(t.estimate(batch), (ppo.whiten(advantages, batch.mask), returns))
+    assert_close(estimate(t, batch), (ppo.whiten(advantages, batch.mask), returns))
     assert t.controls == [[]] and t.s.recall_weight == 0
 
 
 def test_grpo_says_that_it_has_no_early_credit(capsys):
-    train.parse(["--algo", "grpo"])
+    parse(["--algo", "grpo"])
     assert "no early credit" in capsys.readouterr().err
 
 
-def two_steps(settings, kind=train.Trainer):
-    trainer = run.load(settings, kind)[0]
+def two_steps(settings):
+    trainer = train.load(settings)[0]
     return repr([trainer.step(step)[1] for step in (1, 2)])
 
 
 def test_a_preset_works_from_python():
-    assert train.Settings(preset="notebook") == train.parse(["--preset", "notebook"]) != train.Settings()
+    assert train.Settings(preset="notebook") == parse(["--preset", "notebook"]) != train.Settings()
     default_steps = train.Settings().steps
     assert train.Settings(preset="notebook", steps=default_steps).steps == default_steps != 160
 
 
 def test_lists_and_paths_work_from_python(tmp_path):
     s = train.Settings(tasks=["negative", "positive"], kl_weights=[1, 2], out=tmp_path)
-    assert s == train.parse(["--tasks", "negative,positive", "--kl-weights", "1,2", "--out", str(tmp_path)])
+    assert s == parse(["--tasks", "negative,positive", "--kl-weights", "1,2", "--out", str(tmp_path)])
 
 
 def test_a_reward_can_be_a_plain_function(parts, tmp_path):
@@ -96,14 +94,9 @@ def test_a_reward_can_be_a_plain_function(parts, tmp_path):
     options = parts | dict(reward_model=None, reward=length, tasks=["long"])
     t = train.load(train.Settings(**options))[0]
     batch, _ = t.step(1)
-    assert batch.scores[:, -1].tolist() == [len(sample["response"]) for sample in t.describe(batch)]
+    assert batch.scores[:, -1].tolist() == [len(sample["response"]) for sample in train.describe(t, batch)]
     folder = train.train(train.Settings(**options, out=tmp_path))
     assert read_json(folder / "config.json")["reward"] == "<length>"
-
-
-def test_a_presets_weights_follow_the_task_names():
-    s = train.parse(["--preset", "neutral", "--tasks", "neutral,positive"])
-    assert (s.kl_weights, s.task_weights) == ((0.25, 1), (2, 0.5))
 
 
 def test_a_presets_kl_target_can_be_switched_off(trainer):
@@ -181,12 +174,12 @@ def test_text_column(tmp_path, trainer):
 
 
 def test_a_setting_without_effect_is_pointed_out(flags, capsys):
-    train.parse(flags(group_size=4))
+    parse(flags(group_size=4))
     assert "--group-size has no effect" in capsys.readouterr().err
 
 
 def test_flags_override_the_preset():
-    s = train.parse(["--preset", "notebook", "--steps", "3"])
+    s = parse(["--preset", "notebook", "--steps", "3"])
     assert (s.steps, s.batch_size, s.lr, s.kl_target, s.recall_weight, s.score_every) == (3, 256, 1.41e-5, 6, 0, 0)
 
 
@@ -198,9 +191,7 @@ def test_flags_override_the_preset():
         (dict(score_every=4), (4, 0.8, None)),
         (dict(score_every=0, lam=0.3), (0, 0.3, None)),
         (dict(algo="grpo", group_size=2), (0, 0.8, None)),
-        (dict(preset="neutral", tasks="neutral,negative"), (4, 0.8, (0.25, 1))),
         (dict(preset="plain"), (0, 0.95, None)),
-        (dict(preset="neutral"), (4, 0.8, (1, 0.25, 1))),
         (dict(preset="notebook", min_chars=0), (0, 0.95, None)),
     ],
 )
@@ -217,7 +208,6 @@ def test_scoring_lambda_and_kl_weights_suit_the_other_settings(trainer, changes,
         (dict(score_every=0), 0.2),
         (dict(score_every=0, recall_weight=0), 0),
         (dict(algo="grpo", group_size=2), 0.2),
-        (dict(preset="neutral"), 1),
     ],
 )
 def test_the_recall_loss_steps_in_where_there_is_no_early_credit(trainer, changes, weight):
@@ -230,20 +220,20 @@ def test_the_defaults_suit_a_reward_function_with_tasks_of_its_own(trainer, tmp_
     assert (s.score_every, s.lam, s.kl_weights) == (0, 0.8, None)
 
 
-@pytest.mark.parametrize("preset", [None, *run.PRESETS])
+@pytest.mark.parametrize("preset", [None, *PRESETS])
 def test_settings_are_plain_values(parts, tmp_path, preset):
     settings = train.Settings(**parts, preset=preset, min_chars=0)
     trainer, config = train.load(settings)
     copies = [settings, trainer.s, copy.deepcopy(settings), pickle.loads(pickle.dumps(settings))]
-    for values in (config, run.PRESETS, *map(dataclasses.asdict, copies), *map(vars, copies)):
+    for values in (config, PRESETS, *map(dataclasses.asdict, copies), *map(vars, copies)):
         torch.save(values, tmp_path / "values.pt")
         assert torch.load(tmp_path / "values.pt", weights_only=True) == values
         assert {type(x) for x in values.values()} <= {type(None), bool, int, float, str, tuple, dict}
 
 
-def test_a_given_value_stays_even_if_it_equals_the_one_that_was_worked_out():
-    start = train.Settings(preset="neutral")
-    assert dataclasses.replace(train.Settings(), score_every=0).lam == 0.8
-    assert dataclasses.replace(train.Settings(), score_every=0, lam=0.5, recall_weight=0.0).lam == 0.5
-    changed = dataclasses.replace(start, tasks=("neutral", "negative", "positive"), kl_weights=(1.0, 0.25, 1.0))
-    assert (changed.kl_weights, changed.task_weights) == ((1, 0.25, 1), (2, 0.5, 0.5))
+def test_help_has_every_flag_in_a_group_and_the_usual_ones_first(capsys):
+    with pytest.raises(SystemExit):
+        parse(["--help"])
+    _, _, _, first, *others = capsys.readouterr().out.split("\n\n")
+    assert all(f"  {name} " in first for name in ("--model", "--data", "--reward", "--out")) and len(others) > 2
+    assert all(flag(f.name) in first + "".join(others) for f in dataclasses.fields(train.Settings))

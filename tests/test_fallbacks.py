@@ -12,11 +12,14 @@ from huggingface_hub import constants
 from safetensors.torch import load_file
 from transformers import modeling_utils
 
-import run
 import train
 from run import sources as hub
+from run.errors import Refusal
+from run.flags import parse
+from run.settings import DEFAULTS
+from run.sources import Sources
 
-DEFAULT, REPLACEMENT = train.DEFAULTS["model"]
+DEFAULT, REPLACEMENT = DEFAULTS["model"]
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -48,6 +51,7 @@ def hub_answers(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
     monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the library's retries
     monkeypatch.chdir(tmp_path)
 
@@ -80,14 +84,14 @@ def test_a_refusal_or_no_network_replaces_the_default(
     assert cause in read_json(tmp_path / "run/config.json")["replacements"]["model"]["why"]
 
 
-@pytest.mark.parametrize("setting", train.DEFAULTS)
+@pytest.mark.parametrize("setting", DEFAULTS)
 @pytest.mark.parametrize(
     "answer, cause", [(429, "too many requests"), (500, "fault (500)"), (503, "fault (503)"), ("drop", "dropped")]
 )
 def test_a_passing_error_ends_the_run(hub_answers, flags, tmp_path, setting, answer, cause):
     hub_answers(answer)
     line = fails(*flags(out="run", **{setting: None}))
-    assert f"can't download {train.DEFAULTS[setting][0]}" in line and cause in line
+    assert f"can't download {DEFAULTS[setting][0]}" in line and cause in line
     assert not (tmp_path / "run").exists()
 
 
@@ -107,7 +111,7 @@ def test_a_cached_copy_is_used(hub_answers, parts, flags, tmp_path, answer):
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("a" * 40)
     hub_answers(answer)
-    _, config = train.load(train.parse(flags(model=None)))
+    _, config = train.load(parse(flags(model=None)))
     assert config["model"] == DEFAULT and not config["replacements"]
 
 
@@ -119,8 +123,8 @@ def test_a_download_that_fails_halfway_replaces_nothing(hub_answers, error, caus
         raise OSError("a library's guess at the cause") from error
 
     hub_answers(200)
-    with pytest.raises(run.Refusal, match=f"can't load --model {DEFAULT}: .*{cause}"):
-        run.Sources(train.DEFAULTS).load("model", None, download)
+    with pytest.raises(Refusal, match=f"can't load --model {DEFAULT}: .*{cause}"):
+        Sources().load("model", None, download)
 
 
 @pytest.mark.parametrize("answer, cause", [(404, "doesn't have it"), (503, "fault (503)"), ("absent", "no network")])
@@ -137,7 +141,7 @@ def test_half_a_download_is_no_cached_copy(hub_answers, parts, tmp_path, missing
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("a" * 40)
     hub_answers("absent")
-    assert run.Sources(train.DEFAULTS).load("model", None, str) == REPLACEMENT
+    assert Sources().load("model", None, str) == REPLACEMENT
 
 
 def test_a_data_set_is_cached_once_it_is_prepared(hub_answers, tmp_path, monkeypatch):
@@ -160,7 +164,7 @@ def test_a_lasting_denial_gets_no_advice_to_wait(hub_answers, flags, status):
 def test_defaults_load_when_reachable_and_are_replaced_when_not(tmp_path, parts, flags, monkeypatch, capsys, reachable):
     monkeypatch.chdir(tmp_path)  # where a folder stands in for the hub repository of the same name
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    names = {setting: pair[0 if reachable else 1] for setting, pair in train.DEFAULTS.items()}
+    names = {setting: pair[0 if reachable else 1] for setting, pair in DEFAULTS.items()}
     shutil.copytree(parts["model"], names["model"])
     save_classifier(names["reward_model"])
     if reachable:
@@ -175,7 +179,7 @@ def test_defaults_load_when_reachable_and_are_replaced_when_not(tmp_path, parts,
 
 
 def test_a_replacement_out_of_reach_ends_the_run(flags, monkeypatch):
-    monkeypatch.setitem(train.DEFAULTS, "model", ("nobody/first", "nobody/second"))
+    monkeypatch.setitem(DEFAULTS, "model", ("nobody/first", "nobody/second"))
     assert "--model nobody/second" in fails(*flags(model=None))
 
 
@@ -200,3 +204,11 @@ def test_a_model_in_a_bin_file_is_downloaded_once(parts, tmp_path, monkeypatch, 
     monkeypatch.setattr(modeling_utils, "Thread", lambda **options: downloads.append(options) or threading.Thread())
     (train.model.load_lm if piece == "model" else train.reward.Classifier)(str(folder))
     assert downloads == []
+
+
+@pytest.mark.parametrize("name", [None, "some/model"])
+def test_a_revoked_token_is_named_and_replaces_nothing(hub_answers, flags, monkeypatch, name):
+    hub_answers(401)
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: "revoked")
+    line = fails(*flags(model=name))
+    assert "rejects your token" in line and "no such file" not in line and REPLACEMENT not in line

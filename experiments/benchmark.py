@@ -1,6 +1,6 @@
 """Time the training step: episodes per second, time per stage, peak memory, and use of the machine.
 
-python docs/benchmark.py [FLAGS]    takes the flags of train.py; --steps (default: 5) are timed, after one to warm up
+python experiments/benchmark.py [FLAGS]    takes the flags of train.py; it times --steps (default: 5), after a warm-up
 """
 
 import collections
@@ -15,8 +15,9 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import ppo
-import run
 import train
+from run.errors import command_line
+from run.flags import parse
 
 
 def now() -> float:
@@ -53,7 +54,7 @@ def count_operations(trainer: train.Trainer) -> list[int]:
 
 
 def main() -> None:
-    trainer = train.load(train.parse(["--steps", "5", *sys.argv[1:]]))[0]
+    trainer = train.load(parse(["--steps", "5", *sys.argv[1:]]))[0]
     s, stages = trainer.s, collections.defaultdict[str, float](float)
 
     def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,5 +95,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with run.command_line():
+    with command_line():
         main()

@@ -1,10 +1,8 @@
-"""Texts with their labels, from any source that `data.read_texts` reads."""
+"""Texts with their labels, for finetune.py."""
 
-import fileinput
-import itertools
 import re
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import data
 from run.errors import Refusal
@@ -17,24 +15,20 @@ def read_labelled(
     source: str, positive_label: str | None = None, *, text_column: str = "text", label_column: str = "label"
 ) -> tuple[list[Example], list[str]]:
     """The examples, and the names of their classes. Two classes are named NEGATIVE and POSITIVE, in that order."""
-    if len(set(data.read_texts(source, text_column))) < 2:  # this also refuses every kind of bad file
+    needed = {text_column: "name yours with --text-column", label_column: "name yours with --label-column"}
+    table = [row for row in data.read_rows(source, needed) if row.text(text_column)]
+    if len({row.text(text_column) for row in table}) < 2:
         raise Refusal(f"{source} needs at least 2 distinct texts, to hold one out")
-    texts = read_column(source, text_column)
-    try:
-        labels = [] if source.lower().endswith(".txt") else list(map(label_name, read_column(source, label_column)))
-    except data.Refusal as error:
-        raise Refusal(f"{source}: {error}".replace("--text-column", "--label-column")) from error
-    if len(labels) != len(texts):
-        raise Refusal(f"{source} needs a column {label_column!r}, with a class for every text")
-    if names := class_names(source, label_column):
-        labels = [names.get(label, "") for label in labels]
-        positive_label = names.get(label_name(positive_label), positive_label)
+    names = class_names(source, label_column)
+    positive_label = names.get(label_name(positive_label), positive_label)
     rows = []
-    for row, (text, label) in enumerate(zip(texts, labels, strict=True)):
-        if text and text.strip():
-            if not label:
-                raise Refusal(f"{source}, {place(source, text_column, row)}: no label for the text {text!r:.60}")
-            rows.append((text, label))
+    for row in table:
+        text, label = row.text(text_column), label_name(row.get(label_column))
+        if names:
+            label = names.get(label, "")
+        if not label:
+            raise Refusal(f"{row.place}: no label for the text {text!r:.60}")
+        rows.append((text, label))
 
     found = sorted({label for _, label in rows})
     if len(found) < 2:
@@ -63,28 +57,14 @@ def class_names(source: str, column: str) -> dict[str, str]:
         features = datasets.Features.from_arrow_schema(pyarrow.parquet.read_schema(source))
     else:
         return {}
-    names = getattr(features[data.find_column(list(features), column)], "names", [])
+    by_column = {data.fold(name): feature for name, feature in features.items()}
+    names = getattr(by_column[data.fold(column)], "names", [])
     return {str(number): label_name(name) for number, name in enumerate(names)}
-
-
-def place(source: str, column: str, row: int) -> str:
-    """Where a row of the source is, counted from 0: its line, if it has one."""
-    suffix = Path(source).suffix.lower()
-    if suffix not in (".csv", ".tsv", ".jsonl"):
-        return f"row {row + 1}"
-    with cast(Any, fileinput.FileInput(source, encoding="utf-8-sig")) as file:
-        cells = data.read_json(file, column, lines=True) if suffix == ".jsonl" else data.read_table(file, column)
-        next(itertools.islice(cells, row, None))
-        return f"line {file.lineno()}"
-
-
-def read_column(source: str, column: str) -> list[Any]:
-    return list(data.read_file(Path(source), column) if Path(source).is_file() else data.read_hub(source, column))
 
 
 def label_name(cell: Any) -> str:
     """One spelling for a class: " Positive" is "positive", and 1.0 is "1". A missing label is ""."""
-    name = "" if cell is None or cell != cell else str(cell).strip().lower()
+    name = "" if cell is None else str(cell).strip().lower()
     return name.removesuffix(".0") if NUMBER.fullmatch(name) else name
 
 

@@ -2,15 +2,12 @@
 
 import csv
 import json
-import sys
 
 import datasets
+import pair_data
 import pyarrow.parquet
 import pytest
-from conftest import END, ROOT, make_tokenizer
-
-sys.path.insert(0, str(ROOT / "examples"))
-import pair_data
+from conftest import END, make_tokenizer
 from pair_data import Pair
 
 
@@ -59,7 +56,7 @@ def test_columns_are_joined_and_strings_become_turns(read):
     assert read(rows, "task", "input", chat=True) == [CHAT, CHAT, Pair([user("Why?\n\nThis.")], YES, NO)]
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.txt", "a.ndjson", "a.csv", "a.tsv", "a.parquet", "folder"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.tsv", "a.parquet", "folder"])
 def test_a_kind_of_file(tmp_path, monkeypatch, name):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     rows = [dict(prompt=f'"{i}", é\n', chosen="007", rejected="") for i in range(2)]
@@ -71,7 +68,7 @@ def test_a_kind_of_file(tmp_path, monkeypatch, name):
         file = path if name == "a.parquet" else path / "train.parquet"
         file.parent.mkdir(exist_ok=True)
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
-    else:  # JSON lines, whatever the name
+    else:  # JSON lines
         path.write_text("\n\n".join(map(json.dumps, rows)))
     assert pair_data.read(str(path)) == [Pair(**row) for row in rows]
 

@@ -1,7 +1,7 @@
 """Print the numbers of the tutorial: run examples/minimal.py, and look inside it.
 
-python docs/walkthrough.py                            follows one episode, and measures the value head
-python docs/walkthrough.py --set EPOCHS=4 CLIP=inf    does so with other constants
+python experiments/walkthrough.py                            follows one episode, and measures the value head
+python experiments/walkthrough.py --set EPOCHS=4 CLIP=inf    does so with other constants
 """
 
 import argparse

@@ -4,15 +4,15 @@ import json
 
 import pytest
 import torch
-from conftest import fails, read_json, save_classifier
+from conftest import TEXTS, fails, read_json, save_classifier
 
 import data
 import model
 import plot
 import ppo
 import reward
-import run
 import train
+from run.errors import command_line
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -70,13 +70,13 @@ def test_an_error_in_a_reward_file_has_its_line(flags, tmp_path, source, line):
     assert "mine.py:f" in message and f"line {line}: JSONDecodeError" in message
 
 
-@pytest.mark.parametrize("where", [(model, "load_lm"), (reward, "load_classifier"), (model, "centre_output_layer")])
+@pytest.mark.parametrize("where", [(model, "load_lm"), (reward, "load_classifier")])
 def test_out_of_memory_while_loading_does_not_blame_the_minibatch(flags, monkeypatch, where):
     def exhaust(*args):
         raise MemoryError
 
     monkeypatch.setattr(*where, exhaust)
-    assert "while loading: free some, or use a smaller --model" in fails(*flags())
+    assert "out of memory while loading --" in fails(*flags())
 
 
 def test_a_folder_that_is_no_model_is_not_blamed_on_the_hub(flags, finished, tmp_path):
@@ -97,19 +97,8 @@ def test_a_reward_model_whose_config_omits_its_labels(flags, tmp_path):
 
 
 def test_an_error_of_nccl_shows_its_cause():
-    with pytest.raises(SystemExit, match="NCCL error: Duplicate GPU detected"), run.command_line():
+    with pytest.raises(SystemExit, match="NCCL error: Duplicate GPU detected"), command_line():
         raise torch.distributed.DistBackendError("NCCL error:\nDuplicate GPU detected")
-
-
-@pytest.mark.parametrize(
-    "flag, line", [("--data", "error: too few"), ("--min-chars", "error: too few: lower --min-chars")]
-)
-def test_a_script_advises_only_flags_that_it_has(flag, line):
-    parser = run.Parser()
-    parser.add_argument(flag)
-    with pytest.raises(SystemExit) as stop, run.command_line(parser):
-        raise run.Refusal("too few: lower --min-chars")
-    assert stop.value.code == line
 
 
 @pytest.mark.parametrize(
@@ -150,3 +139,50 @@ def test_out_of_memory_names_the_flag(tmp_path, flags, monkeypatch, error):
 
     monkeypatch.setattr(train.ppo, "update", exhaust)
     assert "lower --minibatch-size" in fails(*flags(out=tmp_path))
+
+
+def test_the_librarys_cause_is_shown_whole(flags, monkeypatch):
+    def refuse(*args, **options):
+        raise ValueError("Invalid name 'imdb'. It must be\n'namespace/name'.")
+
+    monkeypatch.setattr("datasets.load_dataset", refuse)
+    assert fails(*flags(data="imdb")).endswith("--data imdb: Invalid name 'imdb'. It must be 'namespace/name'.")
+
+
+def test_json_nested_too_deeply_gets_one_line_wherever_it_is_read(flags, script, tmp_path):
+    for name in ("texts.json", "config.json", "metrics.jsonl"):
+        (tmp_path / name).write_text("[" * 2000 + "]" * 2000 + "\n")
+    (tmp_path / "model").mkdir()
+    assert "recursion" in fails(*flags(data=tmp_path / "texts.json"))
+    assert "recursion" in fails("--resume", tmp_path)
+    for command in (["plot.py", tmp_path], ["model.py", tmp_path, "This"]):
+        with pytest.raises(SystemExit, match="recursion"):
+            script(*command)
+
+
+@pytest.mark.parametrize("command", ["train.py", "model.py", "examples/dpo.py"])
+def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over(
+    script, flags, parts, finished, tmp_path, monkeypatch, capsys, command
+):
+    def ones(*size, device=None, ones=torch.ones, **options):
+        if device == "cuda":
+            raise torch.AcceleratorError("CUDA error: no kernel image is available\nFor debugging, ...")
+        return ones(*size, device=device, **options)
+
+    def best_device(best_device=model.best_device):  # only the choice sees the GPU, because Adam would ask it too
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", lambda: True)
+            patch.setattr(torch, "ones", ones)
+            return best_device()
+
+    monkeypatch.setattr(model, "best_device", best_device)
+    pairs = [dict(prompt=text, chosen=" good", rejected=" bad") for text in TEXTS]
+    (tmp_path / "pairs.json").write_text(json.dumps(pairs))
+    if command == "model.py":
+        monkeypatch.setattr("sys.argv", [command, str(finished), "This"])
+        model.main()
+    elif command == "train.py":
+        train.main(flags(device=None, out=tmp_path / "out"))
+    else:
+        script(command, "--model", parts["model"], "--pairs", tmp_path / "pairs.json", "--out", tmp_path / "out")
+    assert "Using the CPU, because cuda doesn't work: CUDA error: no kernel image" in capsys.readouterr().err

@@ -20,8 +20,9 @@ FILES = {
     "one-quoted-column.csv": '"TEXT"\n' + "\n".join(QUOTED),
     "tabs.tsv": "text\tid\n" + "".join(f"{cell}\t1\n" for cell in CELLS),
     "strings.json": json.dumps(CELLS),
-    "columns.json": json.dumps({"id": [1], "text": CELLS}),
+    "columns.json": json.dumps({"version": 1, "id": [1] * 5, "text": CELLS}),
     "rows.json": json.dumps([{"Text": cell} for cell in [None, "", *CELLS]]),
+    "lines.json": "\n".join(json.dumps({"text": cell}) for cell in CELLS),
     "rows.jsonl": "\n\n".join(json.dumps({"text": cell}) for cell in CELLS[:-1]) + '\n{}\n{"text": 1.50}',
 }
 
@@ -65,8 +66,11 @@ def test_a_cell_may_be_long_and_span_lines(tmp_path):
         ("a.tsv", b"Good film\t1\nBad film\t0", "add a header"),
         ("a.tsv", b'id\ttext\n1\tFine\n2\t"Good\n3\tBad\n4\tA screen of 32"\n5\tDull', "line 3: a quote swallows"),
         ("a.csv", b"id,text\n1,Good\n2;Bad", "line 3 has too few cells"),
-        ("a.json", b'{"text": "Good"}\n{"text": "Bad"}', r"line 2 .*\.jsonl if it has a value on each line"),
-        ("a.jsonl", b'[\n"Good"\n]', r"line 1 .*\.json if just one"),
+        ("a.json", b'"Good"\n"Bad"', r"line 2 .*\.jsonl file has a value on each line"),
+        ("a.jsonl", b'[\n"Good"\n]', r"line 1 .*\.json file just one"),
+        pytest.param("a.json", b"[" * 2000 + b"]" * 2000, "recursion", id="nested json"),
+        pytest.param("a.jsonl", b"[" * 2000 + b"]" * 2000, "recursion", id="nested jsonl"),
+        ("a.csv", b"text,Text\nGood,Bad", "two columns are named 'text'"),
         ("a.jsonl", b'{"text": "Good"}\n\n{"review": "Bad"}', "line 3 has no column 'text' among .'review'"),
         ("a.json", b'[{"text": "Good"}, {"review": "Bad"}]', "row 2 has no column"),
     ],
@@ -90,7 +94,7 @@ def test_columns_that_pandas_numbered_and_cells_that_only_resemble_rows_are_read
 
 
 @pytest.mark.parametrize("kind", ["saved", "saved splits", "no train split", "configurations"])
-def test_a_data_set_folder_is_read_or_gets_advice_that_works(tmp_path, monkeypatch, kind):
+def test_a_data_set_folder_is_read_or_gets_the_librarys_whole_cause(tmp_path, monkeypatch, kind):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     dataset, folder = datasets.Dataset.from_dict({"text": CELLS}), tmp_path / "set"
     if kind.startswith("saved"):
@@ -102,8 +106,8 @@ def test_a_data_set_folder_is_read_or_gets_advice_that_works(tmp_path, monkeypat
         (folder / "README.md").write_text(f"---\nconfigs:\n{configs}---\n")
     try:
         texts = list(data.read_texts(str(folder)))
-    except data.Refusal as refusal:
-        assert "to_parquet" in str(refusal) and "load_" not in str(refusal)
+    except OSError as error:
+        assert str(error) == str(error.__cause__) != ""
         dataset.to_parquet(tmp_path / "part.parquet")
         texts = list(data.read_texts(str(tmp_path / "part.parquet")))
     assert texts == CELLS
@@ -155,8 +159,7 @@ def test_a_query_is_what_the_plain_tokenizer_makes_of_its_text(bos):
     prompt = next(data.make_prompts(["This film"], tokenizer, tokens=5))
     queries = data.make_queries([(n, prompt) for n in range(3)], controls)
     for query, text in zip(queries, ["[positive] This film", "[negative] This film", " This film"], strict=True):
-        ids = tokenizer.encode(text)
-        assert query.tolist() == [-1] * (len(query) - len(ids)) + ids
+        assert query == tokenizer.encode(text)
 
 
 def test_the_built_in_openings_are_distinct():

@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 gradients, step, forward = [], train.Trainer.step, train.model.Policy.forward
 
 def spiked_step(self, number):
-    spike = 50 * (number == 2 and train.run.rank() == train.run.processes() - 1)
+    spike = 50 * (number == 2 and train.parallel.rank() == train.parallel.processes() - 1)
     self.policy.forward = lambda *x: (lambda logprobs, states: (logprobs + spike, states))(*forward(self.policy, *x))
     return step(self, number)
 
@@ -30,7 +30,7 @@ def record(optimizer, *_):
 train.Trainer.step, train.plot.draw_run = spiked_step, print
 register_optimizer_step_pre_hook(record)
 train.main(sys.argv[2:])
-torch.save(gradients, f"{sys.argv[1]}{train.run.rank()}.pt")
+torch.save(gradients, f"{sys.argv[1]}{train.parallel.rank()}.pt")
 """
 FRAGILE = """
 import os
@@ -78,11 +78,12 @@ def test_one_process_failing_ends_both(tmp_path, flags):
 
 # The hub refuses the default to the first process alone. Each process loads a folder whose name it prints.
 DISAGREEING = """
-import os, run
-run.sources.reason_to_replace = lambda name, dataset: "refused" if os.environ["RANK"] == "0" else None
-run.choose_hardware("cpu", None)
-with run.command_line():
-    run.Sources({"model": ("default", "replacement")}).load("model", None, lambda name: print(f"loads {name}"))
+import os
+from run import parallel, sources
+sources.reason_to_replace = lambda name, dataset: "refused" if os.environ["RANK"] == "0" else None
+sources.DEFAULTS["model"] = ("default", "replacement")
+parallel.start("cpu", None)
+sources.Sources().load("model", None, lambda name: print(f"loads {name}"))
 """
 
 

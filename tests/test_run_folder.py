@@ -8,6 +8,7 @@ from conftest import fails, metrics_of, read_json, read_lines
 
 import ppo
 import train
+from run.files import new_file, new_folder
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -49,3 +50,19 @@ def test_a_run_is_never_overwritten(finished, flags):
     assert "already holds a run" in fails(*flags(out=finished))
     assert "a file is in the way" in fails(*flags(out=finished / "config.json"))
     assert (finished / "config.json").stat().st_mtime_ns == before
+
+
+@pytest.mark.parametrize("claim", [new_folder, new_file])
+def test_an_example_keeps_others_out_while_it_works_and_after(tmp_path, claim):
+    with claim(tmp_path / "out") as place:
+        with pytest.raises(ValueError, match="in use"), claim(tmp_path / "out"):
+            pass
+        place.write(b"mine") if claim is new_file else (place / "model").write_bytes(b"mine")
+    with pytest.raises(ValueError, match="is taken"), claim(tmp_path / "out"):
+        pass
+    assert [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()] == [b"mine"]
+
+
+def test_a_run_and_an_example_keep_each_other_out(tmp_path, flags):
+    with new_folder(tmp_path):
+        assert "in use" in fails(*flags(out=tmp_path))

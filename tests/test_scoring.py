@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import data
 import reward
-import run
+from run.console import report
 
 TASKS = ["negative", "neutral", "positive"]
 
@@ -58,6 +58,14 @@ def test_early_credit_changes_a_total_only_by_the_prompts_score(every):
     torch.manual_seed(every)
     mask, prefixes = torch.arange(6) < torch.randint(1, 7, (20, 1)), torch.randn(20, -(-6 // every) + 1)
     assert_close(reward.early_credit(prefixes, mask, every=every).sum(1), -prefixes[:, 0])
+
+
+@pytest.mark.parametrize("gamma", [0.8, 1])
+def test_shaping_leaves_the_discounted_return_alone_but_for_the_prompts_score(trainer, gamma):
+    shaped, plain = (trainer(gamma=gamma, score_every=every, task_tokens="3,4,6") for every in (2, 0))
+    batch = shaped.step(1)[0]
+    difference = shaped.rewards(batch, 0.1) - plain.rewards(batch, 0.1)
+    assert_close(difference @ gamma ** torch.arange(6.0), -batch.scores[:, 0])
 
 
 def test_the_classifier_sees_no_control_and_no_special_token(trainer):
@@ -125,10 +133,10 @@ def test_a_misbehaving_reward_is_named(tmp_path, flags, answer):
 def test_collapse_is_measured_and_reported(capsys):
     assert reward.distinct_2([[7] * 20]) == 1 / 19
     assert reward.distinct_2([[1, 2, 3], [1, 2], [4]]) == 2 / 3
-    healthy = dict(reward=1, hit_rate=1, kl=1, distinct_2=0.9, perplexity=9)
+    healthy = dict(reward=1, hit_rate=1, kl=1, distinct_2=0.9, perplexity=9, empty_rate=0)
     samples = [dict(task="positive", prompt="", response=" good" * 20, reward=4)]
     for after, warned in ((healthy, False), (healthy | {"distinct_2": 1 / 19}, True)):
-        run.report(Path("run"), {"positive": healthy}, {"positive": after}, samples)
+        report(Path("run"), {"positive": healthy}, {"positive": after}, samples)
         assert ("collapse" in capsys.readouterr().out) == warned
 
 

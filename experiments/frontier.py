@@ -1,6 +1,6 @@
 """The figures of preferences.md: reward against KL for PPO, DPO and best-of-n, and a learned reward being gamed.
 
-python docs/frontier.py --pairs pairs.jsonl --learned runs/reward    draws frontier.png; it trains 7 models
+python experiments/frontier.py --pairs pairs.jsonl --learned runs/reward    draws frontier.png; it trains 7 models
 """
 
 import sys
@@ -17,15 +17,16 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
 import best_of_n
 import dpo
-from pair_data import split
-from pair_flags import read_pairs
+import pair_data
 
 import data
 import model
 import plot
 import reward
-import run
 import train
+from run.errors import Refusal, command_line
+from run.flags import Parser
+from run.sources import Sources
 
 STRENGTHS = (0.5, 0.1)  # PPO's KL coefficient, and DPO's beta
 BEST_OF = (1, 2, 4, 8)
@@ -76,7 +77,7 @@ def draw(curves: dict[str, dict[Any, tuple[float, float]]], out: Path) -> None:
     figure.savefig(out)
 
 
-parser = run.Parser(description=__doc__)
+parser = Parser(description=__doc__)
 parser.add_argument("--pairs", type=Path, required=True, help="from examples/pairs.py")
 parser.add_argument("--learned", required=True, help="the reward model that examples/reward_model.py fitted to them")
 parser.add_argument("--out", type=Path, default="frontier.png", help="default: %(default)s")
@@ -89,11 +90,11 @@ parser.add_argument("--seed", type=int, default=0)
 def main() -> None:
     args = parser.parse_args()
     if args.out.suffix != ".png" or not args.out.parent.is_dir():
-        raise run.Refusal(f"--out {args.out} must be a .png in a folder that exists")
+        raise Refusal(f"--out {args.out} must be a .png in a folder that exists")
     asked = train.Settings(preset="plain", model=args.model, reward_model=args.reward_model, data=args.data)
     start, _ = train.load(replace(asked, steps=args.steps, seed=args.seed))
-    judge = run.Sources({}).load("learned", args.learned, lambda name: Judge(start, name))
-    pairs, _ = split(read_pairs(args.pairs, length=lambda p, r: len(start.tokenizer.encode(p + r)), limit=256))
+    judge = Sources().load("learned", args.learned, lambda name: Judge(start, name))
+    pairs, _ = pair_data.split(pair_data.read(str(args.pairs)))
     curves: dict[str, dict[Any, tuple[float, float]]] = {}
 
     untrained, _ = judge.sample(start.reference, max(BEST_OF))
@@ -128,5 +129,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with run.command_line(parser):
+    with command_line():
         main()

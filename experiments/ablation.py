@@ -1,6 +1,6 @@
 """What do reward shaping (early credit) and the recall loss buy over textbook PPO? One table, at equal training time.
 
-python docs/ablation.py [--seeds N] [--cost X] [FLAGS]    also takes the flags of train.py; five runs for each seed
+python experiments/ablation.py [--seeds N] [--cost X] [FLAGS]    takes the flags of train.py; five runs per seed
 """
 
 import statistics
@@ -9,8 +9,10 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-import run
 import train
+from run.errors import command_line
+from run.flags import Parser, parse
+from run.settings import check_setting, settle
 
 RECALL, NO_RECALL, NO_CREDIT = ["--recall-weight", "0.2"], ["--recall-weight", "0"], ["--score-every", "0"]
 VARIANTS = {
@@ -23,7 +25,7 @@ VARIANTS = {
 
 
 def seconds_a_step(flags: list[str]) -> float:
-    trainer, _ = train.load(train.parse(flags))
+    trainer, _ = train.load(parse(flags))
     trainer.step(1)  # to warm up
     start = time.perf_counter()
     for step in (2, 3, 4):
@@ -33,24 +35,24 @@ def seconds_a_step(flags: list[str]) -> float:
 
 def held_out_figures(flags: list[str]) -> list[float]:
     """The objective, averaged over the tasks, and then each task's hit rate."""
-    trainer, _ = train.load(train.parse(flags))
+    trainer, _ = train.load(parse(flags))
     for step in range(1, trainer.s.steps + 1):
         trainer.step(step)
-    tasks = trainer.evaluate("after")["figures"].values()
+    tasks = train.evaluate(trainer)["figures"].values()
     return [statistics.mean(task["objective"] for task in tasks), *(task["hit_rate"] for task in tasks)]
 
 
 def main() -> None:
-    parser = run.Parser(description=__doc__, allow_abbrev=False)
+    parser = Parser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--seeds", type=int, default=3, help="default: %(default)s")
     parser.add_argument(
         "--cost", type=float, help="how many times longer a step takes with early credit; default: as timed here"
     )
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS), help="rows; default: all")
     args, flags = parser.parse_known_args()
-    run.check_setting("seeds", args.seeds, {"least": 1})
-    run.check_setting("cost", args.cost, {"above": 0})
-    s = train.parse(flags)
+    check_setting("seeds", args.seeds, {"least": 1})
+    check_setting("cost", args.cost, {"above": 0})
+    s = parse(flags)
     cost = args.cost or seconds_a_step(flags) / seconds_a_step(flags + NO_CREDIT)  # the recall loss costs no time
     print("| | steps | objective |", " | ".join(f"hits, {task}" for task in s.tasks), "| lambda |")
     seeds = range(s.seed, s.seed + args.seeds)
@@ -60,11 +62,11 @@ def main() -> None:
         runs = [held_out_figures([*flags, *changes, f"--steps={steps}", f"--seed={seed}"]) for seed in seeds]
         objective, *hits = map(statistics.mean, zip(*runs, strict=True))
         each = ", ".join(f"{figures[0]:.2f}" for figures in runs)
-        lam = run.settled(train.parse(flags + changes), classifier=not s.reward).lam
+        lam = settle(parse(flags + changes)).lam
         cells = [name, str(steps), f"{objective:.2f} ({each})", *(f"{x:.0%}" for x in hits), f"{lam:g}"]
         print("|", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":
-    with run.command_line():
+    with command_line():
         main()

@@ -87,17 +87,19 @@ def imports_of(*paths):
 OURS = {"run", *(path.stem for path in ROOT.glob("*.py"))}
 
 
-def test_the_stage_files_import_nothing_of_ours_and_run_never_imports_train():
+def test_the_stage_files_import_nothing_of_ours_and_run_imports_none_of_them():
     assert not OURS & imports_of(*set(ROOT.glob("*.py")) - {ROOT / "train.py"})
-    assert "train" not in imports_of(*ROOT.glob("run/*.py"))
+    assert OURS & imports_of(*ROOT.glob("run/*.py")) == {"run"}
 
 
 def test_every_package_that_we_import_is_required():
-    code = [path for folder in (".", "run", "examples", "docs", "tests") for path in (ROOT / folder).glob("*.py")]
+    code = [
+        path for folder in (".", "run", "examples", "experiments", "tests") for path in (ROOT / folder).glob("*.py")
+    ]
     required = set(re.findall(r"^\w+", (ROOT / "requirements.txt").read_text(), re.M))
-    local = OURS | {"examples"} | {path.stem for path in code}
+    local = OURS | {path.stem for path in code}
     assert imports_of(*code) - local - sys.stdlib_module_names == required - {"setuptools"} | {"trl"}
-    assert "trl" not in required | imports_of(*set(code) - {ROOT / "docs/trl_grpo.py"})  # only the race needs it
+    assert "trl" not in required | imports_of(*set(code) - {ROOT / "experiments/trl_grpo.py"})  # only the race needs it
 
 
 @pytest.mark.processes

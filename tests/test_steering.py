@@ -1,16 +1,17 @@
 """examples/steer.py, its dial, and its curve in best_of_n.py."""
 
 import shutil
+import sys
 
 import pytest
+import steer
 import torch
 import transformers
 from conftest import metrics_of, read_json, save_lm, save_word_lm
 from matplotlib.figure import Figure
 
-import run
 import train
-from examples import steer
+from run.flags import parse
 
 pytestmark = pytest.mark.slow
 WORDS = """def words(prompts, completions, tasks):
@@ -21,12 +22,12 @@ WORDS = """def words(prompts, completions, tasks):
 @pytest.fixture(scope="module")
 def steered(flags, tmp_path_factory):
     folder = tmp_path_factory.mktemp("steered") / "run"
-    run.whole_run(train.parse(steer.RECIPE + flags(out=folder, lr=0.05)), steer.load)
+    train.train(parse(steer.RECIPE + flags(out=folder, lr=0.05)), steer.load)
     return folder
 
 
 def load(flags, **changes):
-    return steer.load(train.parse(steer.RECIPE + flags(**changes)))[0]
+    return steer.load(parse(steer.RECIPE + flags(**changes)))[0]
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
@@ -56,7 +57,7 @@ def test_there_is_one_language_model_and_it_never_changes(flags, precision):
 def test_a_vector_is_a_change_to_the_bias_of_its_blocks_mlp(flags, parts):
     trainer = load(flags)
     vectors = trainer.policy.vectors.data.normal_(0, 0.1)
-    batch = trainer.collect(trainer.episodes(1), trainer.generator(1), 0)
+    batch = trainer.rollout(trainer.episodes(1), trainer.generator(1), 0)
     for row, (task, prompt) in enumerate(batch.episodes[:4]):
         lm = transformers.AutoModelForCausalLM.from_pretrained(parts["model"])
         tokens = torch.tensor([trainer.controls[task] + prompt + batch.tokens[row]])
@@ -87,7 +88,7 @@ def test_a_stopped_run_resumes_to_the_same_vectors(script, flags, steered, tmp_p
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(run.job, "check_not_stuck", lambda log, **_: len(log) == 2 and stop())
+        patch.setattr(train, "check_progress", lambda log, **_: len(log) == 2 and stop())
         script("examples/steer.py", *flags(out=tmp_path, lr=0.05, save_every=1))
     script("examples/steer.py", "--resume", tmp_path)
     assert torch.equal(steer.read_vectors(tmp_path), steer.read_vectors(steered))
@@ -103,7 +104,7 @@ def test_a_model_whose_blocks_it_cannot_find_is_refused(kind, script, flags, tmp
 
 
 def test_a_flag_without_effect_is_refused(script, flags, tmp_path):
-    with pytest.raises(SystemExit, match="no use for --reference or --recall-weight"):
+    with pytest.raises(SystemExit, match="no use for --recall-weight"):
         script("examples/steer.py", *flags(recall_weight=1, out=tmp_path))
 
 
@@ -139,7 +140,7 @@ def test_the_dial_refuses_bad_input(script, steered, finished, tmp_path):
 def test_the_curve_runs_from_the_untrained_model_through_the_result(script, steered, finished, tmp_path, monkeypatch):
     figures = []
     monkeypatch.setattr(Figure, "savefig", lambda self, out: figures.append(self))
-    monkeypatch.setattr(run, "choose_hardware", lambda *_: ("cpu", "fp32"))  # as in training
+    monkeypatch.setattr(train.model, "has_bf16", lambda device: False)  # as in training
     names = script("examples/best_of_n.py", finished, steered, "--samples", 2, "--out", tmp_path / "a.png")
     measured = read_json(steered / "eval.json")
     for panel, task in zip(figures[0].axes, measured["after"], strict=True):
@@ -147,3 +148,19 @@ def test_the_curve_runs_from_the_untrained_model_through_the_result(script, stee
         points = dict(zip(names["STRENGTHS"], curve.get_xydata().tolist(), strict=True))
         for strength, phase in ((0, "before"), (1, "after")):
             assert points[strength] == pytest.approx([measured[phase][task][x] for x in ("kl", "hit_rate")], abs=1e-4)
+
+
+@pytest.mark.parametrize("began, other", [("examples/steer.py", "train.py"), ("train.py", "examples/steer.py")])
+def test_a_run_without_a_checkpoint_goes_on_only_as_it_began(script, flags, tmp_path, monkeypatch, began, other):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(train.ppo, "update", lambda *args, **options: sys.exit())
+        script(began, *flags(out=tmp_path))
+    with pytest.raises(SystemExit, match=f"was begun by {began}"):
+        script(other, "--resume", tmp_path)
+    script(began, "--resume", tmp_path)
+    assert (tmp_path / "vectors.pt").exists() == ("steer" in began) != (tmp_path / "model").exists()
+
+
+def test_model_py_points_to_the_dial(script, steered):
+    with pytest.raises(SystemExit, match="examples/dial.py"):
+        script("model.py", steered, "This film")

@@ -10,8 +10,8 @@ from conftest import END, SMALL, TEXTS, fails, make_tokenizer
 
 import data
 import reward
-import run
 import train
+from run.flags import parse
 
 CORPUS = [*TEXTS, "[negative] [neutral] [positive] a"]
 
@@ -126,8 +126,8 @@ def test_the_export_is_the_trained_policy_or_the_run_is_refused(flags, tmp_path,
     if cause:
         assert cause in fails(*options) and not (tmp_path / "run").exists()
         return
-    trainer, config = train.load(train.parse(options))
-    run.whole_run(trainer.s, lambda s: (trainer, config))
+    trainer, config = train.load(parse(options))
+    train.train(trainer.s, lambda s: (trainer, config))
 
     export = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")

@@ -1,6 +1,6 @@
-"""Two exercises: write `gae` and `policy_loss` here. exercises.md has the formulas.
+"""Two exercises: write `gae` and `policy_loss` here. docs/exercises.md has the formulas.
 
-python docs/practice.py    checks yours against those of ppo.py
+python examples/practice.py    checks yours against those of ppo.py
 """
 
 import sys

@@ -1,0 +1,93 @@
+"""Claiming an output, so that no result is overwritten, and writing so that a kill or a full disk loses nothing."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import filelock
+
+from run.errors import Refusal
+
+
+@contextmanager
+def claimed(folder: Path, lock_name: str = "lock") -> Iterator[None]:
+    """Keep other commands out of a folder. The system frees the lock of a process that is killed."""
+    if any(path.is_file() for path in (folder, *folder.parents)):
+        raise Refusal(f"--out {folder} can't be a folder: a file is in the way")
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / lock_name)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise Refusal(f"{folder} is in use by a run that is still going") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        (folder / lock_name).unlink(missing_ok=True)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """A folder for an example to write in. Its files reach `out` only once all of them are whole."""
+    partial = out / ".partial"
+    with claimed(out):
+        if set(out.iterdir()) - {partial, out / "lock"}:
+            raise Refusal(f"--out {out} is taken: choose a new or empty folder")
+        shutil.rmtree(partial, ignore_errors=True)  # what a killed one left
+        partial.mkdir()
+        try:
+            yield partial
+        except BaseException:
+            shutil.rmtree(partial)
+            raise
+        for path in list(partial.iterdir()):
+            path.rename(out / path.name)
+        partial.rmdir()
+
+
+@contextmanager
+def new_file(out: Path) -> Iterator[BinaryIO]:
+    """The same for an example whose result is one file."""
+    with claimed(out.parent, lock_name=f"{out.name}.lock"):
+        if out.exists():
+            raise Refusal(f"--out {out} is taken: choose a new file")
+        with replacing(out) as file:
+            yield file
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write beside a file, then swap: after a kill or a full disk the old file is still whole."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save buries the disk's error
+        if not isinstance(cause, OSError):
+            raise
+        raise OSError(f"can't write {path}: {cause}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity become null."""
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent, ensure_ascii=False)
+
+
+def absolute(name: str) -> str:
+    """A local path is recorded whole, so that a run resumes from any folder. A hub name stays as it is."""
+    return os.path.abspath(name) if os.path.exists(name) else name
