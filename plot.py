@@ -35,7 +35,7 @@ STYLE: Any = {
 }
 # What config.json holds beside the settings that shape a run.
 INCIDENTAL = {"seed", "out", "resume", "save_every", "preset", "replacements", "versions", "hardware"}
-INCIDENTAL |= {"prompts_sha256", "weights_sha256"}
+INCIDENTAL |= {"prompts_sha256", "weights_sha256", "reward_scale"}
 # What each row of a file must hold to be drawn.
 REQUIRED = {
     "samples.jsonl": {"task", "phase", "reward"},
@@ -92,7 +92,8 @@ def tokens_figure(episodes: Rows, score_every: int | None = None) -> Figure:
     """
     width, margin = 150, 11  # in characters
     lines = {"task_reward": "task reward", "kl_penalty": "KL penalty", "value": "value"}
-    scale = Normalize(-3, 3)
+    largest = max(abs(token["advantage"] or 0) for episode in episodes for token in episode["tokens"]) or 1
+    scale = Normalize(-largest, largest)
     shades = ScalarMappable(scale, "RdBu")
     figure = Figure()
     panel, y = figure.subplots(), 0.0
@@ -115,7 +116,7 @@ def tokens_figure(episodes: Rows, score_every: int | None = None) -> Figure:
             advantage = token["advantage"] or 0.0
             shade = shades.cmap(scale(advantage))
             panel.add_patch(Rectangle((x, y - 0.6), cell - 0.25, 1.2, color=shade, linewidth=0))
-            write(x + cell / 2, y, text, ha="center", color="white" if abs(advantage) > 1.7 else "black")
+            write(x + cell / 2, y, text, ha="center", color="white" if abs(advantage) > 0.6 * largest else "black")
             scored = number == len(episode["tokens"]) or (score_every and number % score_every == 0)
             joined = score_every is not None and not scored
             if joined:
@@ -131,7 +132,7 @@ def tokens_figure(episodes: Rows, score_every: int | None = None) -> Figure:
     label = "advantage: the update makes red tokens rarer and blue tokens likelier"
     if score_every not in (None, 1):
         label += "\nTokens joined by a line were scored together: the last gets most credit, whichever word earned it."
-    figure.colorbar(shades, ax=panel, location="bottom", label=label, shrink=0.5, aspect=45, pad=0.01, extend="both")
+    figure.colorbar(shades, ax=panel, location="bottom", label=label, shrink=0.5, aspect=45, pad=0.01)
     return figure
 
 

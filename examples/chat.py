@@ -26,7 +26,8 @@ BATCH_SIZE = 32
 MINIBATCH_SIZE = 16
 TOKENS = 28  # at most, in an answer during training
 SAVED_TOKENS = 256  # at most, in an answer of the saved model, which should stop by itself
-LR = 3e-5
+LORA_RANK = 16
+LR = 1e-3
 KL_COEF = 0.02  # a reward from 0 to 1 needs a small coefficient
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -53,7 +54,7 @@ random.seed(0)
 torch.manual_seed(0)
 lm, tokenizer = model.load_lm(MODEL)
 stop_at = model.end_tokens(lm, tokenizer)
-policy = model.Policy(lm).to(model.best_device())
+policy = model.Policy(lm, lora_rank=LORA_RANK).to(model.best_device())
 reference = policy.frozen_copy()
 optimizer = torch.optim.Adam(policy.parameter_groups(lr=LR, head_lr=1e-3))
 
@@ -94,14 +95,13 @@ for step in range(1, STEPS + 1):
     length = batch.mask.sum() / BATCH_SIZE
     answer = tokenizer.decode(batch.responses[0], skip_special_tokens=True)
     print(f"step {step:2}  reward {task_rewards.mean():.2f}  KL {kl:z4.1f}  {length:2.0f} tokens  {answer!a}")
-    if task_rewards.min() == task_rewards.max():  # only KL differs, and whitening would magnify that
+    if task_rewards.min() == task_rewards.max():
         print("The reward gives no signal: every answer earned the same.")
-        continue
 
     centred = task_rewards - task_rewards.mean()  # or a constant would look like credit for ending
     rewards = reward.kl_penalized_rewards(centred, batch.logprobs, ref_logprobs, batch.mask, kl_coef=KL_COEF)
     advantages, returns = ppo.gae(rewards, batch.values, batch.mask, gamma=1.0, lam=0.95)
-    advantages = ppo.whiten(advantages, batch.mask)
+    advantages -= ppo.masked_mean(advantages, batch.mask)  # not whitened, which could magnify the KL penalty
     forward = partial(policy.evaluate, batch)
     ppo.update(
         forward, optimizer, batch.logprobs, batch.values, advantages, returns, batch.mask, minibatch_size=MINIBATCH_SIZE

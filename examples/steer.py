@@ -25,7 +25,7 @@ from run.errors import Refusal, command_line
 from run.files import replacing
 from run.flags import Parser, parse
 
-RECIPE = ["--lr=0.007", "--kl-coef=0.2", "--recall-weight=0"]  # where it differs from the defaults of train.py
+RECIPE = ["--lr=0.007", "--kl-coef=0.2", "--recall-weight=0", "--lora-rank=0"]  # where it differs from train.py
 
 
 class SteeredPolicy(model.Policy):
@@ -91,8 +91,8 @@ def make_policy(s: Any, lm: PreTrainedModel) -> SteeredPolicy:
 
 def load(s: train.Settings) -> tuple[train.Trainer, dict[str, Any]]:
     """The trainer of train.py, with another policy."""
-    if s.recall_weight and not s.resume:
-        raise Refusal("steering has no use for --recall-weight: leave it out")
+    if (s.recall_weight or s.lora_rank) and not s.resume:
+        raise Refusal("steering has no use for --recall-weight or --lora-rank: leave them out")
     return train.load(s, make_policy)
 
 

@@ -32,6 +32,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         batch_size=32,
         minibatch_size=16,
         ppo_epochs=1,
+        lora_rank=0,
         lr=1e-4,
         head_lr=3e-3,
         warmup_steps=0,
@@ -46,11 +47,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         raw_rewards=True,
         kl_coef=0.2,
         kl_target=6.0,
+        reward_scale=1.0,
         lam=0.95,
         steps=160,
         batch_size=256,
         minibatch_size=32,
         ppo_epochs=4,
+        lora_rank=0,
         lr=1.41e-5,
         head_lr=3e-3,
         warmup_steps=0,
@@ -109,6 +112,7 @@ class Settings:
     score_every: int | None = rewards(
         None, "reward shaping: score every N tokens; 0: off (default: 2 for PPO with a classifier)", least=0
     )
+    reward_scale: float | None = rewards(None, "the unit of advantages (default: the first rewards' spread)", above=0)
     raw_rewards: bool = rewards(False, "with --score-every 0, don't subtract each task's mean reward")
     gamma: float = rewards(1.0, "discount factor per token", least=0, most=1)
     lam: float | None = rewards(None, "GAE's lambda (default: it follows --score-every)", least=0, most=1)
@@ -117,10 +121,11 @@ class Settings:
     batch_size: int = update(64, "episodes per step, in total over all processes", least=1)
     minibatch_size: int = update(16, "episodes per gradient step; lower it to save memory", least=1)
     ppo_epochs: int = update(1, "passes over each batch", least=1)
-    lr: float = update(1e-4, "learning rate of the language model", least=0, most=1)
+    lora_rank: int = update(16, "rank of the adapters that learn; 0 trains the blocks' own weights", least=0, most=4096)
+    lr: float | None = update(None, "the policy's learning rate (default: it follows --lora-rank)", least=0, most=1)
     head_lr: float = update(3e-3, "learning rate of the value and recall heads", least=0, most=1)
     warmup_steps: int = update(3, "steps over which the learning rates rise", least=0)
-    decay_share: float = update(0.5, "final share of the steps, in which the learning rates fall", least=0, most=1)
+    decay_share: float = update(0.7, "final share of the steps, in which the learning rates fall", least=0, most=1)
     clip: float = update(0.2, "clip range of the probability ratio; inf turns it off", above=0, most=math.inf)
     value_clip: float = update(math.inf, "clip range of the values; inf turns it off", above=0, most=math.inf)
     value_weight: float = update(0.1, "weight of the value loss", least=0)
@@ -155,11 +160,19 @@ def settle(s: Settings) -> Settings:
     shaping = not s.reward and s.algo != "grpo"  # only a classifier can score half a response, and GRPO can't use that
     every = 2 * shaping if s.score_every is None else s.score_every
     defaults: dict[str, Any] = {
+        "lr": 6e-3 / s.lora_rank**0.5 if s.lora_rank else 1e-4,
         "score_every": every,
         "lam": {1: 0.3, 2: 0.5}.get(every, 0.8),  # the rarer the score, the further back it must reach
         "recall_weight": 0.0 if every else 0.2,  # shaping teaches the controls without its help
     }
     return replace(s, **{name: value for name, value in defaults.items() if getattr(s, name) is None})
+
+
+def settle_scale(s: Settings, spread: float) -> Settings:
+    """The rest of `settle`, once the spread of the untrained model's rewards has been measured."""
+    if not spread > 0:  # all earned the same, so only the KL coefficient hints at the reward's size
+        spread = 10 * s.kl_coef or 1.0
+    return replace(s, reward_scale=spread)
 
 
 def stored(folder: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import types
 import pytest
 import torch
 import transformers
-from conftest import ROOT, TEXTS, run_page, save_chat_lm, save_lm, save_word_lm
+from conftest import ROOT, TEXTS, estimate, run_page, save_chat_lm, save_lm, save_word_lm
 from torch import tensor
 from torch.testing import assert_close
 
@@ -113,11 +113,16 @@ def test_an_entropy_bonus(solved, tmp_path, precision):
 
 
 def test_another_kl_estimator(solved):
-    edited, t = solved("Another KL estimator")
+    edited, t = solved("Another KL estimator", reward_scale=1, score_every=0, lam=0)
     policy, reference = tensor([[0.5, 0.25]]).log(), tensor([[0.25, 0.5]]).log()
     rewards = edited.kl_penalized_rewards(torch.zeros(1), policy, reference, torch.ones(1, 2), kl_coef=1)
     assert_close(rewards, -tensor([[math.log(2) - 0.5, 1 - math.log(2)]]))
-    assert t.step(1)[1]["updates"] == 2
+
+    batch = t.rollout(t.episodes(1), t.generator(1), 0)
+    batch.scores.fill_(1)
+    batch.ref_logprobs = batch.logprobs - 0.1 * torch.rand(batch.mask.shape)
+    penalties = t.rewards(batch, t.kl_coef) - t.rewards(batch, 0)
+    assert 0 < estimate(t, batch)[0].abs().max() <= penalties.abs().max()
 
 
 def test_your_own_reward(solved, trainer):
@@ -137,10 +142,10 @@ def test_a_wider_clip_upward(solved):
     assert t.step(1)[1]["updates"] == 2
 
 
-def test_a_leave_one_out_baseline(solved):
-    edited, t = solved("A leave-one-out baseline", algo="grpo", group_size=3)
-    advantages, _ = edited.group_advantages(tensor([[0.0], [2], [7]]), torch.ones(3, 1), group_size=3)
-    assert advantages.tolist() == [[-4.5], [-1.5], [6]]
+def test_dividing_by_the_deviation(solved):
+    edited, t = solved("Dividing by the deviation", algo="grpo", group_size=3)
+    advantages, _ = edited.group_advantages(tensor([[0.9], [1], [1.1]]), torch.ones(3, 1), group_size=3)
+    assert advantages[:, 0].tolist() == pytest.approx([-1, 0, 1], abs=0.01)
     assert t.step(1)[1]["updates"] == 2
 
 

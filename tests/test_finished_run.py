@@ -16,7 +16,11 @@ import train
 def test_zero_steps_reproduce_a_runs_final_figures(finished, flags, parts, tmp_path, capsys, monkeypatch):
     train.main(flags(model=finished / "model", reference=parts["model"], steps=0, out=tmp_path))
     after = read_json(finished / "eval.json")["after"]
-    assert read_json(tmp_path / "eval.json") == {"before": after, "after": after}
+    again = read_json(tmp_path / "eval.json")
+    assert again["before"] == again["after"]
+    for task, figures in after.items():  # merging the adapters rounds a little
+        for name in ("reward", "hit_rate", "kl", "objective", "perplexity"):
+            assert again["after"][task][name] == pytest.approx(figures[name], abs=1e-4), name
     assert read_lines(tmp_path / "samples.jsonl")[21:] == read_lines(finished / "samples.jsonl")[21:]
     assert after["positive"]["kl"] != 0 and not (tmp_path / "model").exists()
     table = capsys.readouterr().out.partition("held out ")[2].partition("\n\n")[0]

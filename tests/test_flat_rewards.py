@@ -1,12 +1,12 @@
 """Rewards that are the same for all, or for nearly all."""
 
+import itertools
+
 import pytest
 import torch
-from conftest import estimate, metrics_of, save_lm
+from conftest import metrics_of, read_json, save_lm
 from torch.testing import assert_close
 
-import model
-import reward
 import train
 
 
@@ -17,11 +17,12 @@ import train
 )
 @pytest.mark.parametrize("constant", [0, 1])
 @pytest.mark.slow
-def test_a_run_without_signal_stays_where_it_is_and_says_why(parts, tmp_path, capsys, no_pictures, changes, constant):
+def test_a_run_without_signal_stays_near_its_reference_and_says_why(
+    parts, tmp_path, capsys, no_pictures, changes, constant
+):
     options = dict(reward_model=None, reward=lambda tasks, **_: [constant] * len(tasks), steps=5, out=tmp_path)
     train.train(train.Settings(**parts | options | changes))
-    trained, original = (model.load_lm(str(x))[0].state_dict() for x in (tmp_path / "model", parts["model"]))
-    assert_close(trained, original, atol=0, rtol=0)
+    assert all(abs(x["kl"]) < 0.1 for x in read_json(tmp_path / "eval.json")["after"].values())
     assert len(metrics_of(tmp_path)) == 5 and capsys.readouterr().out.count("gives no signal") == 1
 
 
@@ -32,9 +33,9 @@ def test_a_policy_that_has_drifted_still_pays_for_it_when_all_earn_the_same(trai
     assert_close(t.rewards(batch, 0.5).sum(), -0.5 * t.by_task(t.s.kl_weights, batch).sum() * 6)
 
 
-def paying(parts, function, kind=train.Trainer, **changes):
+def paying(parts, function, **changes):
     options = parts | dict(reward_model=None, reward=function) | changes
-    return train.load(train.Settings(**options), make_trainer=kind)[0]
+    return train.load(train.Settings(**options))[0]
 
 
 def drifted_batch(t):
@@ -44,38 +45,58 @@ def drifted_batch(t):
     return batch
 
 
-def test_a_flat_group_has_two_members_or_more_and_no_more_than_rounding_between_them():
-    earned = torch.tensor([0, 0, 0, 0.001, 7, 1000, 1000.0001])
-    flat = reward.in_flat_group(earned, torch.tensor([0, 0, 1, 1, 2, 3, 3]))
-    assert flat.tolist() == [True, True, False, False, False, True, True]
-
-
-@pytest.mark.parametrize("changes", [dict(algo="ppo"), dict(algo="reinforce", kl_weights=(1, 2, 3)), {}], ids=str)
-def test_only_those_compared_with_a_hit_get_advantages(parts, changes):
-    t = paying(parts, lambda tasks, **_: [1] + [0] * (len(tasks) - 1), **dict(algo="grpo", group_size=2) | changes)
+@pytest.mark.parametrize("algo", ["ppo", "reinforce", "grpo"])
+def test_where_all_earn_the_same_the_kl_penalty_pulls_back_and_is_not_magnified(parts, algo):
+    t = paying(parts, lambda tasks, **_: [1] * len(tasks), algo=algo, group_size=2, reward_scale=1)
     batch = drifted_batch(t)
-    advantages, returns = estimate(t, batch)
-    compared = torch.arange(12) < 2 if t.s.algo == "grpo" else batch.tasks == batch.tasks[0]
-    assert advantages.any(1).tolist() == compared.tolist() and advantages[0, -1] > 0
-    assert returns.any(1).all()  # the value head still learns what KL costs
+    small, large = (t.advantages(batch, t.rewards(batch, kl_coef))[0] for kl_coef in (0.01, 0.1))
+    assert_close(10 * small, large, atol=1e-4, rtol=0)
+    assert (small.sum(1) * (batch.kl - batch.kl.mean())).sum() < 0
 
 
-class OwnRewards(train.Trainer):
-    bonus = 0
+@pytest.mark.parametrize(
+    "function, warned",
+    [
+        (lambda prompts, **_: ["good" in prompt for prompt in prompts], True),
+        (lambda completions, **_: [1e-6 * len(text) for text in completions], True),
+        (lambda completions, **_: [len(text) for text in completions], False),
+    ],
+    ids=["each prompt is always solved or never", "tiny beside the KL coefficient", "healthy"],
+)
+def test_the_warning_comes_when_there_is_nothing_to_learn(parts, tmp_path, capsys, no_pictures, function, warned):
+    options = dict(reward_model=None, reward=function, algo="grpo", group_size=4, kl_coef=0.1, steps=4, out=tmp_path)
+    train.train(train.Settings(**parts | options))
+    assert capsys.readouterr().out.count("gives no signal") == warned
 
-    def rewards(self, batch, kl_coef):
-        paid = batch.scores[:, -1] + self.bonus * (batch.responses[:, 0] % 2)
-        return reward.kl_penalized_rewards(paid, batch.logprobs, batch.ref_logprobs, batch.mask, kl_coef=kl_coef)
+
+@pytest.mark.parametrize("algo", ["ppo", "grpo"])
+@pytest.mark.parametrize("factor", [1 / 128, 128])
+@pytest.mark.parametrize("silent", [0, 1], ids=["spread", "no spread at first"])
+def test_a_reward_of_another_size_trains_alike_if_the_kl_coefficient_follows(parts, algo, factor, silent):
+    def trained(factor):
+        calls = itertools.count()
+
+        def length(completions, **_):
+            paid = next(calls) >= silent
+            return [paid * factor * len(text) for text in completions]
+
+        t = paying(parts, length, algo=algo, group_size=2, kl_coef=0.25 * factor)
+        t.step(1), t.step(2)
+        return list(t.policy.parameters())
+
+    assert_close(trained(factor), trained(1))
 
 
-@pytest.mark.parametrize("changes", [{}, dict(preset="plain"), dict(algo="grpo", group_size=4)], ids=str)
-def test_the_rule_goes_by_what_a_subclass_pays(parts, changes):
-    t = paying(parts, lambda tasks, **_: [-1] * len(tasks), OwnRewards, **changes)
-    batch = drifted_batch(t)
-    assert not estimate(t, batch)[0].any()
-    t.bonus = 5
-    first_advantages, odd = estimate(t, batch)[0][:, 0], batch.responses[:, 0] % 2 == 1
-    assert first_advantages[odd].mean() > first_advantages[~odd].mean() + 0.5
+@pytest.mark.slow
+def test_grpo_does_not_lower_the_objective_of_a_reward_that_most_responses_earn(parts, tmp_path):
+    def mostly(completions, **_):
+        return [4 * (not any(map(str.isdigit, text))) for text in completions]
+
+    sizes = dict(steps=30, batch_size=64, minibatch_size=16, lr=None, response_tokens=10)
+    sizes["model"] = save_lm(tmp_path, n_embd=64, initializer_range=0.1)
+    t = paying(parts, mostly, algo="grpo", tasks=["a"], no_control=True, kl_coef=0.25, **sizes)
+    objectives = torch.tensor([t.step(step)[1]["objective/a"] for step in range(1, 31)])
+    assert 2 < objectives[:3].mean() < objectives[-6:].mean()
 
 
 @pytest.mark.slow
@@ -84,7 +105,7 @@ def test_a_reward_that_is_mostly_0_is_learned(parts, tmp_path, algo):
     def rare(completions, **_):
         return [" film" in text for text in completions]
 
-    sizes = dict(steps=24, batch_size=64, minibatch_size=16, response_tokens=4, lr=1e-3)
+    sizes = dict(steps=24, batch_size=64, minibatch_size=16, response_tokens=4, lr=5e-3)
     sizes["model"] = save_lm(tmp_path, n_embd=64, initializer_range=0.1)
     finals = []
     for seed in range(3):

@@ -57,7 +57,7 @@ def test_another_architecture_trains_and_exports(tmp_path, flags, trainer, algo)
     options = dict(model=save_lm(tmp_path / "lm", "llama"), algo=algo, group_size=2, stop_at_eos=True)
     train.main(flags(out=tmp_path / "run", **options))
     trained, original = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / x) for x in ("run/model", "lm"))
-    assert not torch.equal(trained.model.norm.weight, original.model.norm.weight)
+    assert not torch.equal(trained.model.layers[0].mlp.up_proj.weight, original.model.layers[0].mlp.up_proj.weight)
     assert (trainer(**options).policy.value_head is None) == (algo != "ppo")
 
 

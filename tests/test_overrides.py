@@ -24,6 +24,7 @@ def test_a_step_calls_each_override_once(parts, name, how):
     trainer = train.load(settings, make_trainer=type("Mine", (mixin, train.Trainer), {}))[0]
     if how == "assigned":
         setattr(trainer, name, types.MethodType(counted, trainer))
+    calls.clear()  # loading samples a batch too
     trainer.step(1)
     assert calls == [name]
 

@@ -101,7 +101,7 @@ def test_the_trace_shows_the_extreme_advantages_and_what_made_them(trainer):
     batch.ref_logprobs = batch.logprobs - 2
     episodes, advantages = train.trace(t, batch), estimate(t, batch)[0]
     shown = [token["advantage"] for episode in episodes for token in episode["tokens"]]
-    assert (min(shown), max(shown)) == (advantages.min(), advantages.max())
+    assert (min(shown), max(shown)) == pytest.approx([t.s.reward_scale * x.item() for x in advantages.aminmax()])
     assert [token["kl_penalty"] for token in episodes[0]["tokens"]] == pytest.approx([-2 * t.kl_coef] * 6, abs=1e-5)
     assert [token["task_reward"] for token in episodes[0]["tokens"]] == [0] * 5 + [episodes[0]["reward"]]
 

@@ -61,8 +61,8 @@ def test_the_plain_preset_is_the_textbook(trainer, tmp_path):
     batch, _ = t.step(2)
     rewards = -0.1 * (batch.logprobs - batch.ref_logprobs)
     rewards[:, -1] += batch.scores[:, 0]
-    advantages, returns = ppo.gae(rewards, batch.values, batch.mask, gamma=1, lam=0.95)
-    assert_close(estimate(t, batch), (ppo.whiten(advantages, batch.mask), returns))
+    advantages, returns = ppo.gae(rewards / t.s.reward_scale, batch.values, batch.mask, gamma=1, lam=0.95)
+    assert_close(estimate(t, batch), (advantages - advantages.mean(), returns))
     assert t.controls == [[]] and t.s.recall_weight == 0
 
 
@@ -125,6 +125,8 @@ CHANGES = dict(
     minibatch_size=4,
     ppo_epochs=2,
     lr=1e-2,
+    lora_rank=0,
+    reward_scale=9,
     head_lr=0.1,
     warmup_steps=0,
     decay_share=1,

@@ -71,7 +71,10 @@ def test_two_processes_compute_the_gradient_of_one_and_skip_together(tmp_path, f
 @linux
 def test_one_process_failing_ends_both(tmp_path, flags):
     (tmp_path / "mine.py").write_text(FRAGILE)
-    result = torchrun(ROOT / "train.py", *flags(reward=f"{tmp_path}/mine.py:fragile", out=tmp_path / "run"))
+    result = torchrun(
+        ROOT / "train.py",
+        *flags(reward=f"{tmp_path}/mine.py:fragile", reward_scale=1, kl_coef=0.1, out=tmp_path / "run"),
+    )
     assert result.returncode != 0 and "mine.py:fragile" in result.stderr
     assert not (tmp_path / "run/eval.json").exists()
 
