@@ -1,4 +1,4 @@
-"""From texts to prompts, and from prompts to batches of queries: `[positive]` + ` This film was a bit`.
+"""From rows to prompts, and from prompts to batches of queries: `[positive]` + ` This film was a bit`.
 
 python data.py [SOURCE]    prints the first 20 prompts of a file or a hub data set
 """
@@ -13,8 +13,8 @@ import os
 import random
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -22,41 +22,73 @@ import transformers
 from transformers import PreTrainedTokenizerBase
 
 Tokens = list[int]
-Episode = tuple[int, Tokens]  # a task's number, and a prompt
+Chat = list[dict[str, Any]]  # messages, each with a role and a content
+Text = str | Chat
 SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet")
 MAX_BYTES = 10**9
+CHARACTERS_PER_TOKEN = 32  # far more than any prose has
 PROBE = " This film was"  # a prompt on which to check a tokenizer
 NOT_UTF_8 = 'is not UTF-8, or holds NUL bytes: save it as UTF-8 (in Excel, "CSV UTF-8")'
 
 
-def make_prompts(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, *, tokens: int) -> Iterator[Tokens]:
-    """The first `tokens` tokens of each text, after a space, which will separate it from the control."""
-    characters = 32 * (tokens + 1)  # far more than those tokens need, and far less than a whole review
-    openings = (" " + text[:characters] for text in texts)
-    while chunk := list(itertools.islice(openings, 1000)):
-        encoded = tokenizer(chunk, add_special_tokens=False, verbose=False)
-        yield from (ids[:tokens] for ids in encoded.input_ids if ids)
+@dataclass
+class Prompt:
+    """A row of the user's file, with its tokens."""
+
+    tokens: Tokens  # what the model reads after the control
+    question: str  # what tells it from other prompts
+    text: Text | None = None  # what the reward is given. An opening has none: it may end within a character
+    cells: dict[str, Any] = field(default_factory=dict)  # the other columns that the reward asks for
 
 
-def split_prompts(
-    prompts: list[Tokens], tokenizer: PreTrainedTokenizerBase, *, held_out: int
-) -> tuple[list[Tokens], list[Tokens]]:
-    """Training and held-out prompts. The hash of a prompt's text decides, so its copies all fall on one side."""
-    texts = tokenizer.batch_decode(prompts) if prompts else []
-    distinct = dict(zip(texts, prompts, strict=True))
-    if len(distinct) < 2:
-        advice = "the texts open alike, so raise --prompt-tokens" if prompts[1:] else "add texts, or lower --min-chars"
-        raise Refusal(f"--data gives {len(distinct)} distinct prompts, and at least 2 are needed: {advice}")
-    shuffled = sorted(distinct, key=lambda text: hashlib.sha256(text.encode()).digest())
-    a_fifth = max(1, len(distinct) // 5)
-    held_texts = shuffled[: min(held_out, a_fifth)]
-    held = {text: distinct[text] for text in held_texts}
-    training = [prompt for text, prompt in zip(texts, prompts, strict=True) if text not in held]
-    return training, list(held.values())
+Episode = tuple[int, Prompt]  # a task's number, and a prompt
+
+
+def make_prompt(text: Text, tokenizer: PreTrainedTokenizerBase, *, tokens: int, chat: bool, control: bool) -> Prompt:
+    """The opening `tokens` tokens of a text, or with 0 all of it. With `chat`, it goes through the chat template."""
+    if isinstance(text, list) and (tokens or not chat):
+        raise Refusal("a list of messages needs a model with a chat template, --chat and --prompt-tokens 0")
+    if tokens:
+        opening = encode_opening(str(text), tokenizer, tokens=tokens)
+        text = str(tokenizer.decode(opening))
+        if not chat:
+            return Prompt(opening, question=text)
+    if chat:
+        messages = as_chat(text, "user")
+        check_chat(messages, tokenizer)
+        return Prompt(encode(through_template(messages, tokenizer), tokenizer), question_of(text), messages)
+    plain = without_start(str(text), tokenizer)
+    if control and not plain.startswith(" "):
+        plain = " " + plain
+    return Prompt(encode(plain, tokenizer), question_of(text), text)
+
+
+def encode_opening(text: str, tokenizer: PreTrainedTokenizerBase, *, tokens: int) -> Tokens:
+    """The first `tokens` tokens of a text, after a space, which will separate it from the control."""
+    characters = CHARACTERS_PER_TOKEN * (tokens + 1)  # so that a long review isn't tokenized whole
+    return encode(" " + text[:characters], tokenizer)[:tokens]
+
+
+def split_prompts(prompts: list[Prompt], *, held_out: int) -> tuple[list[Prompt], list[Prompt]]:
+    """Training and held-out prompts. All copies of a question fall on one side, and one of them is measured."""
+    by_question = {prompt.question: prompt for prompt in prompts}
+    if len(by_question) == 1 < len(prompts):
+        raise Refusal("all prompts are alike: if the texts only open alike, raise --prompt-tokens")
+    held_prompts = [by_question.pop(question) for question in held_out_questions(by_question, held_out)]
+    return [prompt for prompt in prompts if prompt.question in by_question], held_prompts
+
+
+def held_out_questions(questions: Iterable[str], count: int = 200) -> list[str]:
+    """That many of the distinct questions, or a fifth if that is fewer. Their hashes decide, and no seed."""
+    shuffled = sorted(set(questions), key=lambda text: hashlib.sha256(text.encode()).digest())
+    if len(shuffled) < 2:
+        raise Refusal(f"there are {len(shuffled)} distinct prompts, and at least 2 are needed, to hold one out")
+    a_fifth = max(1, len(shuffled) // 5)
+    return shuffled[: min(count, a_fifth)]
 
 
 def draw_batch(
-    prompts: list[Tokens], *, tasks: int, size: int, group_size: int = 1, seed: int, step: int
+    prompts: list[Prompt], *, tasks: int, size: int, group_size: int = 1, seed: int, step: int
 ) -> list[Episode]:
     """A step's episodes. Tasks take turns, and each episode comes `group_size` times in a row."""
     groups = size // group_size
@@ -80,7 +112,7 @@ def encode_control(task: str | None, tokenizer: PreTrainedTokenizerBase) -> Toke
 
 def make_queries(episodes: list[Episode], controls: list[Tokens]) -> list[Tokens]:
     """What the model reads before it responds: control + prompt."""
-    return [controls[task] + prompt for task, prompt in episodes]
+    return [controls[task] + prompt.tokens for task, prompt in episodes]
 
 
 def first_tokens(response: Tokens, length: int) -> Tokens:
@@ -89,21 +121,67 @@ def first_tokens(response: Tokens, length: int) -> Tokens:
 
 
 def decode(
-    prompts: list[Tokens], responses: list[Tokens], tokenizer: PreTrainedTokenizerBase
-) -> tuple[list[str], list[str]]:
-    """Prompts and responses as text, decoded together, since a character's bytes may span the two."""
-    joined = [prompt + response for prompt, response in zip(prompts, responses, strict=True)]
-    whole_texts = tokenizer.batch_decode(joined, skip_special_tokens=True)
-    lone_prompts = tokenizer.batch_decode(prompts, skip_special_tokens=True)
+    prompts: list[Prompt], responses: list[Tokens], tokenizer: PreTrainedTokenizerBase, stop_at: Collection[int] = ()
+) -> tuple[list[Text], list[str]]:
+    """Prompts and responses as text. They are decoded together, since a character's bytes may span the two.
+
+    Start, end and padding tokens are removed. Other special tokens stay, so that a reward can pay for `<answer>`.
+    """
+    special_ends = tokenizer.added_tokens_decoder.keys() & stop_at
+    hidden = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, *special_ends}
+
+    def text_of(tokens: Tokens) -> str:
+        return str(tokenizer.decode([token for token in tokens if token not in hidden]))
+
     prompt_texts, response_texts = [], []
-    for whole_text, lone_prompt in zip(whole_texts, lone_prompts, strict=True):
-        prompt_text = os.path.commonprefix([whole_text, lone_prompt])  # without half a character at its end
-        prompt_texts.append(prompt_text)
-        response_texts.append(whole_text.removeprefix(prompt_text))
+    for prompt, response in zip(prompts, responses, strict=True):
+        whole = text_of(prompt.tokens + response)
+        beginning = os.path.commonprefix([whole, text_of(prompt.tokens)])  # without half a character at its end
+        prompt_texts.append(prompt.text or beginning)
+        response_texts.append(whole.removeprefix(beginning))
     return prompt_texts, response_texts
 
 
-# The method ends here. The rest checks the tokenizer, reads files and data sets, and is the command line.
+# The method ends here. The rest handles chats, checks the tokenizer, reads files, and is the command line.
+
+
+def encode(text: str, tokenizer: PreTrainedTokenizerBase) -> Tokens:
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def without_start(text: str, tokenizer: PreTrainedTokenizerBase) -> str:
+    """A text that was made with a chat template may already open with the start token that the tokenizer adds."""
+    return text.removeprefix(str(tokenizer.decode(encode_control(None, tokenizer))))
+
+
+def as_chat(text: Text, role: str) -> Chat:
+    return [{"role": role, "content": text}] if isinstance(text, str) else text
+
+
+def question_of(text: Text) -> str:
+    """The same for a text, for that text as a user's turn, and for that turn after a system turn."""
+    turns = [message["content"] for message in as_chat(text, "user") if message["role"] != "system"]
+    return "\n\n".join(turns).strip()
+
+
+def through_template(chat: Chat, tokenizer: PreTrainedTokenizerBase, *, finished: bool = False) -> str:
+    """A chat as the model reads it, special tokens included. An unfinished one is waiting for its answer."""
+    if not tokenizer.chat_template:
+        raise Refusal(f"{tokenizer.name_or_path} has no chat template, so it can't read a chat: use a chat model")
+    try:
+        return str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=not finished))
+    except Exception as error:  # a template is a program, and can raise anything
+        raise Refusal(f"the chat template refuses the chat that opens with {chat[0]!r:.80}: {error}") from error
+
+
+def check_chat(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> None:
+    question = question_of(chat)
+    if chat[-1]["role"] == "assistant":
+        raise Refusal(f"the prompt {question!r:.60} already ends in an answer: leave that message out")
+    if any(token and token in question for token in (tokenizer.bos_token, tokenizer.eos_token)):
+        raise Refusal(
+            f"the prompt {question!r:.60} has been through a chat template: give --no-chat to read it as it is"
+        )
 
 
 class Refusal(ValueError):
@@ -144,11 +222,42 @@ class Row:
             raise Refusal(f"{self.place} {NOT_UTF_8}")
         return "" if text.isspace() else text
 
+    def text_or_chat(self, column: str) -> Text:
+        cell = self.get(column)
+        if not isinstance(cell, list):
+            if re.match(r"""\s*\[\s*\{\s*['"](role|content)['"]""", self.text(column)):
+                raise Refusal(f"{self.place}: {column!r} holds messages written out as text: save them as JSON lists")
+            return self.text(column)
+        messages = []
+        for message in cell:
+            if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+                raise Refusal(f"{self.place}: {cell!r:.60} is not text, nor a list of messages with role and content")
+            content = Row(self.place, message).text("content")
+            filled = {key: part for key, part in message.items() if part not in (None, "", [])}  # Parquet adds nulls
+            messages.append(filled | {"content": content})
+        return messages
 
-def read_texts(source: str, column: str = "text") -> Iterator[str]:
-    """The non-empty texts of a column, in order and unchanged."""
-    for row in read_rows(source, {column: "name yours with --text-column"}):
-        if text := row.text(column):
+    def prompt(self, columns: Sequence[str], *, chat: bool) -> Text:
+        """Several columns of text are joined with a blank line. For a chat, the column `system` is the system turn."""
+        parts = [part for column in columns if (part := self.text_or_chat(column))]
+        texts = [part for part in parts if isinstance(part, str)]
+        prompt: Text = "\n\n".join(texts)
+        if len(texts) < len(parts):
+            prompt = [message for part in parts for message in as_chat(part, "user")]
+        return self.with_system_turn(prompt) if chat and prompt else prompt
+
+    def with_system_turn(self, prompt: Text) -> Text:
+        system = self.text("system")
+        if not system or as_chat(prompt, "user")[0]["role"] == "system":
+            return prompt
+        return as_chat(system, "system") + as_chat(prompt, "user")
+
+
+def read_texts(source: str, column: str = "text") -> Iterator[Text]:
+    """The non-empty texts of a column, or of several with commas, in order and unchanged."""
+    columns = column.split(",")
+    for row in read_rows(source, dict.fromkeys(columns, "name yours with --text-column")):
+        if text := row.prompt(columns, chat=False):
             yield text
 
 
@@ -315,14 +424,14 @@ def main() -> None:
     parser.add_argument(
         "--model", default="openai-community/gpt2", help="the model whose tokenizer is used; default: %(default)s"
     )
-    parser.add_argument("--prompt-tokens", type=int, default=5, help="tokens per prompt; default: %(default)s")
+    parser.add_argument("--prompt-tokens", type=int, default=5, help="0: the whole text; default: %(default)s")
     parser.add_argument("--text-column", default="text", help="the column that holds the texts; default: %(default)s")
     args = parser.parse_args()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show every character
     transformers.logging.set_verbosity_error()
-    if args.prompt_tokens < 1:
-        sys.exit("error: --prompt-tokens must be at least 1")
+    if args.prompt_tokens < 0:
+        sys.exit("error: --prompt-tokens must be at least 0")
     try:
         texts = list(itertools.islice(read_texts(args.source, args.text_column), 20))
     except (Refusal, OSError) as error:
@@ -331,10 +440,14 @@ def main() -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     except Exception as error:  # the hub and its files can raise anything
         sys.exit(f"error: can't load --model {args.model}: {' '.join(str(error).split())}")
-    prompts = list(make_prompts(texts, tokenizer, tokens=args.prompt_tokens))
-    if not prompts:
+    prompts = [question_of(text) for text in texts]
+    if args.prompt_tokens:
+        prompts = [
+            str(tokenizer.decode(encode_opening(text, tokenizer, tokens=args.prompt_tokens))) for text in prompts
+        ]
+    if not any(prompts):
         sys.exit(f"error: {args.source} holds no text, or {args.model} has no tokenizer")
-    for text in tokenizer.batch_decode(prompts):  # with line breaks and terminal codes as escapes
+    for text in prompts:  # with line breaks and terminal codes as escapes
         print(re.sub(r"[\0-\b\n-\x1f\x7f-\x9f\u2028\u2029]", lambda found: repr(found[0])[1:-1], text))
 
 

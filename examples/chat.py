@@ -30,7 +30,7 @@ LORA_RANK = 16
 LR = 1e-3
 KL_COEF = 0.02  # a reward from 0 to 1 needs a small coefficient
 
-SYSTEM = {"role": "system", "content": "Be brief."}
+SYSTEM = "Be brief."  # "" for none: some models, such as Gemma 2, refuse a system turn
 INSTRUCTION = "{question} Answer in one short sentence."
 FORMS = ["What is a {}?", "Describe a {}.", "Tell me about a {}.", "Explain what a {} is."]
 NOUNS = """bridge volcano library piano camel desert telescope farmer river candle museum bicycle forest doctor castle
@@ -61,7 +61,8 @@ optimizer = torch.optim.Adam(policy.parameter_groups(lr=LR, head_lr=1e-3))
 
 def encode(question: str) -> list[int]:
     """The tokens of a chat that is waiting for its answer."""
-    chat = [SYSTEM, {"role": "user", "content": INSTRUCTION.format(question=question)}]
+    chat = [{"role": "system", "content": SYSTEM}] if SYSTEM else []
+    chat.append({"role": "user", "content": INSTRUCTION.format(question=question)})
     text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     return tokenizer.encode(str(text), add_special_tokens=False)  # the template has written its own
 

@@ -13,7 +13,6 @@ from transformers import PreTrainedTokenizerBase
 sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # its neighbours, and the stage files
 from steer import SteeredPolicy, read_vectors
 
-import data
 import model
 from run.config import fingerprint, read_config
 from run.errors import Refusal, command_line
@@ -60,9 +59,7 @@ def main() -> None:
     lm, tokenizer = Sources().load("model", name, model.load_lm)
     if fingerprint(lm) != config["weights_sha256"]["model"]:
         raise Refusal(f"these vectors were trained on other weights than {name} has")
-    prompt = tokenizer.encode(" " + args.text.lstrip(), add_special_tokens=False)
-    controls = [data.encode_control(None if config["no_control"] else task, tokenizer) for task in config["tasks"]]
-    queries = [control + prompt for control in controls]
+    queries = [model.query_for(args.text, task, config, tokenizer) for task in config["tasks"]]
     tokens = args.tokens or config["response_tokens"]
     advice = "shorten the text, or ask for fewer --tokens"
     model.check_length(lm, query=max(map(len, queries)), response=tokens, advice=advice)

@@ -61,7 +61,7 @@ def tune_lm(policy: model.Policy, tokenizer: Any, examples: list[Example], steps
     length = min(OPENING_TOKENS, reward.length_limit(policy.lm, tokenizer))
 
     def loss_of(batch: list[Example]) -> Tensor:
-        openings = data.make_prompts([text for text, _ in batch], tokenizer, tokens=length)
+        openings = [data.encode_opening(text, tokenizer, tokens=length) for text, _ in batch]
         # As in use: after the start token, if there is one. The end token is seen only if the text does end.
         rows = [(start + ids + end)[:length] for ids in openings]
         tokens = model.pad(rows, "right").to(policy.mean.device)

@@ -29,7 +29,9 @@ def make_pairs(trainer: train.Trainer, count: int) -> list[Pair]:
     pairs = []
     for start in tqdm(range(0, count, 50), "pairs"):
         copies = [prompt for prompt in prompts[start : start + 50] for _ in range(SAMPLES)]
-        batch = trainer.reference.generate([trainer.controls[0] + x for x in copies], tokens=trainer.s.response_tokens)
+        batch = trainer.reference.generate(
+            [trainer.controls[0] + x.tokens for x in copies], tokens=trainer.s.response_tokens
+        )
         heads, responses = data.decode(copies, batch.responses.tolist(), trainer.tokenizer)
         scores = trainer.scorer(heads, responses, ["positive"] * len(copies))[0].tolist()
         for first in range(0, len(copies), SAMPLES):

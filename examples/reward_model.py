@@ -92,6 +92,7 @@ def main(argv: list[str] | None = None) -> None:
         network.requires_grad_(False)
         scores = torch.cat([score(network, tokenizer, [pair]) for pair in held_out], dim=1)  # (2, pairs)
         rescale(network, scores)
+        network.config.reward_form = "plain" if isinstance(training[0].prompt, str) else "transcript"
         network.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
     print(f"Reward model: {args.out}")

@@ -7,7 +7,7 @@ The idea is from Sinii et al., Steering LLM Reasoning Through Bias-Only Adaptati
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -49,9 +49,11 @@ class SteeredPolicy(model.Policy):
                 hooks.enter_context(mlp.register_forward_hook(partial(add_vectors, vectors)))
             yield
 
-    def sample(self, queries: Tensor, tasks: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def sample(
+        self, queries: Tensor, tasks: Tensor, noise: Tensor, stop_at: Sequence[int] = ()
+    ) -> tuple[Tensor, Tensor, Tensor]:
         with self.steered(tasks):
-            return super().sample(queries, tasks, noise)
+            return super().sample(queries, tasks, noise, stop_at)
 
     def forward(self, queries: Tensor, responses: Tensor, tasks: Tensor | None = None) -> tuple[Tensor, Tensor]:
         with self.steered(torch.zeros_like(queries[:, 0]) if tasks is None else tasks):

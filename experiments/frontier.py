@@ -46,7 +46,9 @@ class Judge:
         """Figures of each response, (prompts, samples), and the last sample's texts."""
         t, rounds = self.trainer, []
         for _ in range(samples):
-            batch = policy.generate([t.controls[0] + prompt for prompt in t.held_out], tokens=t.s.response_tokens)
+            batch = policy.generate(
+                [t.controls[0] + prompt.tokens for prompt in t.held_out], tokens=t.s.response_tokens
+            )
             ref_logprobs, _ = t.reference.evaluate(batch)
             texts = data.decode(t.held_out, batch.responses.tolist(), t.tokenizer)
             figures = {name: scorer(*texts, ["positive"] * len(t.held_out))[0] for name, scorer in self.scorers.items()}
@@ -107,7 +109,7 @@ def main() -> None:
     for words, scorer in {"the classifier": start.s.reward_model, "the learned reward": args.learned}.items():
         curve = curves[f"PPO on {words}"] = {}
         for kl_coef in STRENGTHS:
-            settings = replace(start.s, reward_model=scorer, kl_coef=kl_coef, decay_share=0.5)
+            settings = replace(start.s, reward_scale=None, reward_model=scorer, kl_coef=kl_coef, decay_share=0.5)
             trainer, _ = train.load(settings)
             for step in range(1, args.steps + 1):
                 trainer.step(step)
@@ -121,7 +123,7 @@ def main() -> None:
         curve[beta] = judge.point(f"DPO, {beta}", policy)
     draw(curves, args.out)
 
-    trainer, _ = train.load(replace(start.s, reward_model=args.learned, kl_coef=0))
+    trainer, _ = train.load(replace(start.s, reward_scale=None, reward_model=args.learned, kl_coef=0))
     for step in range(1, args.steps + 1):
         trainer.step(step)
         if step in (4, 8, 16, args.steps):

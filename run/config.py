@@ -22,6 +22,8 @@ OLDER_RUNS: dict[str, Any] = {
     "task_tokens": None,
     "reference": None,
     "weights_sha256": {},
+    "chat": False,
+    "reward_form": "plain",
     "lora_rank": 0,
     "reward_scale": 1.0,  # its value head learned the rewards as they are
 }

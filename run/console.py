@@ -6,7 +6,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from run.errors import flag, opposite_flag
 from run.parallel import processes, rank
+
+SETTLED = "tasks no_control prompt_tokens chat stop_at_eos response_tokens kl_coef score_every lam lr".split()
 
 
 def say(text: str) -> None:
@@ -21,12 +24,19 @@ def introduce(config: dict[str, Any], folder: Path, *, prompts: int, distinct: i
         "device": f"{config['device']}, {config['precision']}{shared}",
         "model": config["model"],
         "reference": config["reference"],
-        "reward": config["reward"] or config["reward_model"],
+        "reward": config["reward"] or f"{config['reward_model']} ({config['reward_form']} text)",
         "data": f"{config['data']} ({prompts:,} training prompts, {distinct:,} distinct)",
         "folder": folder,
+        "settings": " ".join(as_flag(name, config[name]) for name in SETTLED),
         "a query": repr(query),
     }
     say("\n".join(f"{name:<10}{value}" for name, value in parts.items() if value))
+
+
+def as_flag(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return flag(name) if value else opposite_flag(name)
+    return f"{flag(name)} {','.join(value) if isinstance(value, tuple) else format(value, 'g')}"
 
 
 def progress_bar(*, done: int, steps: int) -> tqdm:
@@ -65,6 +75,8 @@ def report(folder: Path, before: dict[str, Any], after: dict[str, Any], samples:
         empty = after[task]["empty_rate"]
         if empty > 0.2:
             print(f"Warning: {empty:.0%} of the {task} responses are empty. Check what the reward pays for no text.")
+        if after[task]["cut_off_rate"] > 0:
+            print(f"{after[task]['cut_off_rate']:.0%} of the {task} responses ran into the cap of --response-tokens.")
     print(f"\nPictures in {folder}:", ", ".join(sorted(path.name for path in folder.glob("*.png"))) or "none")
     if (folder / "model").is_dir():
         print(f"Model: {folder / 'model'}")

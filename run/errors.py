@@ -24,6 +24,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def opposite_flag(name: str) -> str:
+    return flag(name.removeprefix("no_") if name.startswith("no_") else f"no_{name}")
+
+
 def out_of_memory(error: BaseException) -> bool:
     texts = ("out of memory", "allocate memory", "bad_alloc")  # only CUDA has a class of its own for it
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in texts)

@@ -6,10 +6,10 @@ import sys
 import typing
 from typing import Any, NoReturn
 
-from run.errors import Refusal, flag
+from run.errors import Refusal, flag, opposite_flag
 from run.settings import Settings
 
-DESCRIPTION = "Teach a language model to continue a review as [negative], [neutral] or [positive], by PPO."
+DESCRIPTION = "Teach a language model to write as [negative], [neutral] or [positive], or a task of your own, by PPO."
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,10 +40,15 @@ def make_parser() -> Parser:
             kind = typing.get_args(kind)[0]
         if kind is bool:
             groups[title].add_argument(flag(field.name), action="store_true", help=text)
+            groups[title].add_argument(
+                opposite_flag(field.name),
+                dest=field.name,
+                action="store_false",
+                help=f"the opposite of {flag(field.name)}",
+            )
             continue
         if field.default is not None:
-            default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
-            text += f" (default: {default})"
+            text += f" (default: {field.default})"
         choices = field.metadata.get("choices")
         groups[title].add_argument(flag(field.name), type=converter(kind), choices=choices, help=text)
     return parser
@@ -63,5 +68,3 @@ def point_out_idle_flags(s: Settings, given: dict[str, Any]) -> None:
     idle |= dict.fromkeys(["gamma", "score_every"], s.algo == "grpo")
     for name in filter(idle.get, given):
         print(f"Note: {flag(name)} has no effect with these settings.", file=sys.stderr)
-    if s.algo == "grpo" and not s.reward and s.score_every is None:
-        print("Note: GRPO gets no early credit, so compare it with runs at --score-every 0.", file=sys.stderr)

@@ -72,7 +72,7 @@ def setting(group: str, default: Any, text: str, **rules: Any) -> Any:
 
 
 main = partial(setting, "what most runs need")
-episode = partial(setting, "prompts and responses")
+episode = partial(setting, "prompts and responses (the defaults follow the reward, and a run prints them)")
 rewards = partial(setting, "rewards and advantages")
 update = partial(setting, "the update")
 job = partial(setting, "the run")
@@ -83,32 +83,38 @@ class Settings:
     """Every setting is a flag: `batch_size` is `--batch-size`. One that follows from others is None until `settle`."""
 
     model: str | None = main(None, f"causal language model, by hub name or folder (default: {DEFAULTS['model'][0]})")
-    data: str | None = main(None, f"file of texts, or hub data set (default: {DEFAULTS['data'][0]})")
-    text_column: str = main("text", "the column that holds the texts")
-    reward: str | Callable[..., Any] | None = main(None, "FILE.py:FUNCTION, to use in place of a classifier")
-    reward_model: str | None = main(None, f"sequence classifier (default: {DEFAULTS['reward_model'][0]})")
+    data: str | None = main(None, f"file of prompts, or hub data set (default: {DEFAULTS['data'][0]})")
+    text_column: str = main("text", "the column of the prompts, or several to join, with commas")
+    reward: str | Callable[..., Any] | None = main(None, "FILE.py:FUNCTION, your own rule in place of a classifier")
+    reward_model: str | None = main(None, f"classifier or reward model (default: {DEFAULTS['reward_model'][0]})")
     steps: int = main(24, "how many batches to sample and learn from; 0 only measures the model", least=0)
     out: str | None = main(None, "the run's folder (default: a new one under runs/)")
     resume: str | None = main(None, "continue the run in this folder")
 
-    tasks: tuple[str, ...] = episode(("negative", "neutral", "positive"), "the tasks, separated by commas")
-    no_control: bool = episode(False, "put no [task] before the prompt; needs a single task")
-    prompt_tokens: int = episode(5, "tokens taken from the start of each text", least=1)
-    response_tokens: int = episode(20, "tokens sampled for each response", least=1)
+    tasks: tuple[str, ...] | None = episode(None, "the tasks, separated by commas")
+    no_control: bool | None = episode(None, "put no [task] before the prompt; needs a single task")
+    prompt_tokens: int | None = episode(None, "tokens taken from the start of each text; 0: all of it", least=0)
+    chat: bool | None = episode(None, "put the prompt through the model's chat template, as a user's turn")
+    response_tokens: int | None = episode(None, "the most tokens in a response", least=1)
     task_tokens: tuple[int, ...] | None = episode(None, "a cap on the response for each task, with commas", least=1)
-    stop_at_eos: bool = episode(False, "end a response at any of the model's end tokens")
+    stop_at_eos: bool | None = episode(None, "end a response at any of the model's end tokens")
     min_chars: int = episode(0, "use only texts with more characters than this", least=0)
     max_prompts: int | None = episode(None, "use only this many texts, from the start of the data", least=2)
     eval_prompts: int = episode(200, "how many prompts to hold out, up to a fifth of the distinct ones", least=1)
 
     algo: str = rewards("ppo", "how advantages are estimated", choices=("ppo", "reinforce", "grpo"))
     group_size: int = rewards(8, "responses per query in GRPO", least=2)
-    kl_coef: float = rewards(0.25, "KL coefficient: the penalty for each nat of KL from the reference", least=0)
+    kl_coef: float | None = rewards(None, "the penalty per nat of KL (default: it follows the reward)", least=0)
     kl_weights: tuple[float, ...] | None = rewards(None, "a factor on --kl-coef for each task, with commas", least=0)
     kl_target: float | None = rewards(None, "adapt --kl-coef to reach this KL per response; 0: off", least=0)
     kl_horizon: int = rewards(10000, "episodes over which --kl-coef adapts", least=1)
-    reference: str | None = rewards(None, "the frozen model that KL is measured from (default: --model)")
+    reference: str | None = rewards(None, "the frozen model that KL is measured from (default: the original model)")
     positive_label: str | None = rewards(None, "which of a classifier's two labels counts as positive")
+    reward_form: str | None = rewards(
+        None,
+        "the text that a reward model reads (default: as it was trained)",
+        choices=("plain", "transcript", "template"),
+    )
     score_every: int | None = rewards(
         None, "reward shaping: score every N tokens; 0: off (default: 2 for PPO with a classifier)", least=0
     )
@@ -142,7 +148,7 @@ class Settings:
     save_every: int = job(20, "steps between checkpoints; 0 saves only when the run stops or ends", least=0)
 
     def __init__(self, **given: Any) -> None:
-        """Only here is it known which settings were given. The rest come from the resumed run, or from the preset."""
+        """Only here is it known which settings were given. The rest come from a preset, or from an earlier run."""
         values = {f.name: f.default for f in fields(self)}
         if unknown := given.keys() - values.keys():
             raise TypeError(f"there is no setting {min(unknown)!r}")
@@ -150,29 +156,72 @@ class Settings:
         if given.get("resume"):
             values |= resumed(Path(given["resume"]), given)
         else:
-            values |= PRESETS.get(given.get("preset", ""), {}) | given
+            chosen = PRESETS.get(given.get("preset", ""), {}) | given
+            values |= chosen | inherited(chosen)
         vars(self).update(values)
         check(self)
 
 
-def settle(s: Settings) -> Settings:
-    """Work out the settings that follow from others. One that was given stays as it is."""
-    shaping = not s.reward and s.algo != "grpo"  # only a classifier can score half a response, and GRPO can't use that
-    every = 2 * shaping if s.score_every is None else s.score_every
-    defaults: dict[str, Any] = {
-        "lr": 6e-3 / s.lora_rank**0.5 if s.lora_rank else 1e-4,
-        "score_every": every,
-        "lam": {1: 0.3, 2: 0.5}.get(every, 0.8),  # the rarer the score, the further back it must reach
-        "recall_weight": 0.0 if every else 0.2,  # shaping teaches the controls without its help
-    }
-    return replace(s, **{name: value for name, value in defaults.items() if getattr(s, name) is None})
+def settle(s: Settings, *, own_task: bool, chat_model: bool) -> Settings:
+    """Work out the settings that follow from others. One that was given, or came from a preset, stays as it is.
+
+    A classifier means the sentiment experiment. A function, or a reward model with one output, means your own task.
+    """
+    values = vars(s).copy()
+
+    def default(name: str, *, experiment: Any, own: Any) -> Any:
+        if values[name] is None:
+            values[name] = own if own_task else experiment
+        return values[name]
+
+    tasks = default("tasks", experiment=("negative", "neutral", "positive"), own=(reward_name(s),))
+    no_control = default("no_control", experiment=False, own=len(tasks) == 1)
+    default("prompt_tokens", experiment=5, own=5 if s.data in (None, DEFAULTS["data"][0]) else 0)
+    chat = default("chat", experiment=False, own=chat_model and no_control)
+    default("stop_at_eos", experiment=False, own=True)
+    default("response_tokens", experiment=20, own=64 if chat else 20)
+    default("kl_coef", experiment=0.25, own=None)  # see `settle_scale`
+    every = default("score_every", experiment=0 if s.algo == "grpo" else 2, own=0)
+
+    lam = {1: 0.3, 2: 0.5}.get(every, 0.8)  # the rarer the score, the further back it must reach
+    default("lam", experiment=lam, own=lam if every else 0.95)
+    if s.recall_weight is None:
+        values["recall_weight"] = 0.0 if every else 0.2  # shaping teaches the controls without its help
+    if s.lr is None:
+        values["lr"] = 6e-3 / s.lora_rank**0.5 if s.lora_rank else 1e-4
+    return Settings(**values)
 
 
 def settle_scale(s: Settings, spread: float) -> Settings:
     """The rest of `settle`, once the spread of the untrained model's rewards has been measured."""
-    if not spread > 0:  # all earned the same, so only the KL coefficient hints at the reward's size
-        spread = 10 * s.kl_coef or 1.0
-    return replace(s, reward_scale=spread)
+    if not spread > 0:  # all earned the same, so only a given KL coefficient hints at the reward's size
+        spread = 10 * (s.kl_coef or 0.02)
+    kl_coef = float(f"{spread / 10:.2g}") if s.kl_coef is None else s.kl_coef
+    return replace(s, kl_coef=kl_coef, reward_scale=s.reward_scale or spread)
+
+
+def reward_name(s: Settings) -> str:
+    """A function's own name. A reward model is trained toward its positive end."""
+    if callable(s.reward):
+        return getattr(s.reward, "__name__", type(s.reward).__name__)
+    return s.reward.rpartition(":")[2] if s.reward else "positive"
+
+
+def inherited(chosen: dict[str, Any]) -> dict[str, Any]:
+    """For `--model RUN/model`, the settings that are taken from that run."""
+    model = Path(chosen.get("model") or "").resolve()
+    if model.name != "model" or not (model.parent / "metrics.jsonl").exists():
+        return {}
+    run = stored(model.parent)
+    run["reference"] = run["reference"] or run["model"]
+    names = ["reference", "prompt_tokens", "chat", "response_tokens", "stop_at_eos", "eval_prompts"]
+    if not chosen.get("reward") and not chosen.get("reward_model"):
+        names += ["reward", "reward_model", "positive_label", "reward_form", "kl_coef"]
+    if not chosen.get("data"):
+        names += ["data", "text_column", "min_chars", "max_prompts"]
+    if not chosen.get("tasks"):
+        names += ["tasks", "no_control", "task_tokens", "kl_weights", "task_weights"]
+    return {name: run[name] for name in names if chosen.get(name) is None}
 
 
 def stored(folder: Path) -> dict[str, Any]:
@@ -215,15 +264,11 @@ def plain(name: str, value: Any) -> Any:
 def check(s: Settings) -> None:
     for f in fields(s):
         check_setting(f.name, getattr(s, f.name), f.metadata)
-    tasks = len(s.tasks)
-    if not tasks or len(set(s.tasks)) != tasks:
-        raise Refusal("--tasks needs distinct names")
-    if s.no_control and tasks > 1:
-        raise Refusal("--no-control needs a single task, as in --tasks positive")
-    for name in ("task_weights", "kl_weights", "task_tokens"):
-        if len(getattr(s, name) or s.tasks) != tasks:
-            raise Refusal(f"{flag(name)} needs one number for each task: {tasks}")
-    if max(s.task_tokens or [0]) > s.response_tokens:
+    if s.tasks is not None:
+        check_tasks(s, s.tasks)
+    if s.chat and s.no_control is False:
+        raise Refusal("a chat has no place for a control: give --no-chat, or a single task and --no-control")
+    if s.task_tokens and s.response_tokens and max(s.task_tokens) > s.response_tokens:
         raise Refusal(f"--task-tokens can't pass --response-tokens, which is {s.response_tokens}")
     if s.reward and s.reward_model:
         raise Refusal("give --reward or --reward-model, not both")
@@ -233,6 +278,16 @@ def check(s: Settings) -> None:
         raise Refusal("--kl-target needs a --kl-coef above 0 to adapt; --kl-target 0 turns it off")
     if s.kl_target and s.batch_size >= 5 * s.kl_horizon:
         raise Refusal("--kl-horizon must exceed a fifth of --batch-size")
+
+
+def check_tasks(s: Settings, tasks: tuple[str, ...]) -> None:
+    if not tasks or len(set(tasks)) != len(tasks):
+        raise Refusal("--tasks needs distinct names")
+    if s.no_control and len(tasks) > 1:
+        raise Refusal("--no-control needs a single task, as in --tasks positive")
+    for name in ("task_weights", "kl_weights", "task_tokens"):
+        if len(getattr(s, name) or tasks) != len(tasks):
+            raise Refusal(f"{flag(name)} needs one number for each task: {len(tasks)}")
 
 
 def check_setting(name: str, value: Any, rules: Mapping[str, Any]) -> None:

@@ -27,7 +27,7 @@ def bug(*args, **keywords):
         (ppo, "gae"),
         (reward, "task_reward"),
         (reward, "load_classifier"),
-        (data, "make_prompts"),
+        (data, "make_prompt"),
         (data, "read_file"),
         (model, "load_lm"),
         (model.Policy, "export"),
@@ -41,7 +41,7 @@ def test_a_bug_keeps_its_traceback(tmp_path, flags, monkeypatch, owner, name):
 
 def test_a_bug_keeps_its_traceback_in_a_file_run_alone(parts, finished, monkeypatch):
     for module, name, args in (
-        (data, "make_prompts", [parts["data"], "--model", parts["model"]]),
+        (data, "encode_opening", [parts["data"], "--model", parts["model"]]),
         (model, "load_lm", [str(finished), "This"]),
         (reward, "load_classifier", ["good", "--reward-model", parts["reward_model"]]),
         (plot, "draw_run", [str(finished)]),

@@ -46,6 +46,8 @@ def test_the_instruction_is_a_constant_at_the_top(tmp_path, monkeypatch):
     lm = save_word_lm("lm", ["Be", "brief", ".", "kite", "please"])
     names = run_page("examples/chat.py", MODEL=lm, STEPS=0, TOKENS=1, INSTRUCTION="{question} please")
     assert names["tokenizer"].decode(names["encode"]("kite")) == "Be brief . kite please"
+    names = run_page("examples/chat.py", MODEL=lm, STEPS=0, TOKENS=1, INSTRUCTION="{question}", SYSTEM="")
+    assert names["tokenizer"].decode(names["encode"]("kite")) == "kite"
 
 
 def test_chat_stays_put_while_its_rule_is_never_met(tmp_path, monkeypatch, capsys):

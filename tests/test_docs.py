@@ -14,7 +14,7 @@ import transformers
 from conftest import ROOT, read_json, save_classifier, save_word_lm
 
 import train
-from run.errors import flag
+from run.errors import flag, opposite_flag
 from run.flags import parse
 from run.settings import DEFAULTS
 
@@ -22,6 +22,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = "|".join(path.stem for path in ROOT.glob("*.py"))
 SOURCE = "".join(path.read_text("utf-8") for pattern in ("*.py", "[dert]*/*.py") for path in ROOT.glob(pattern))
 FLAGS = {flag(f.name) for f in dataclasses.fields(train.Settings)} | {"--help"}
+FLAGS |= {opposite_flag(f.name) for f in dataclasses.fields(train.Settings) if f.type in (bool, bool | None)}
 FLAGS |= set(re.findall(r'add_argument\(\s*"(--[\w-]+)"', SOURCE))
 FLAGS |= {"--nproc-per-node", "--no-deps"}  # torchrun's and pip's
 
@@ -120,7 +121,8 @@ def test_the_race_gives_trl_our_work_and_leaves_out_each_first_step(script, flag
     now, peers = [0.0], []
 
     class Peer:
-        def __init__(self, model, reward, config, queries, *, processing_class, callbacks):
+        def __init__(self, model, reward, config, queries, *, processing_class, peft_config, callbacks):
+            self.adapters = peft_config
             self.reward, self.config, self.queries, self.clock = reward, config, queries, callbacks[0]
             peers.append(self)
 
@@ -135,7 +137,10 @@ def test_the_race_gives_trl_our_work_and_leaves_out_each_first_step(script, flag
 
     trl = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("trl", None))
     trl.GRPOTrainer, trl.GRPOConfig = Peer, lambda folder, **config: config
+    peft = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("peft", None))
+    peft.LoraConfig = dict
     monkeypatch.setitem(sys.modules, "trl", trl)
+    monkeypatch.setitem(sys.modules, "peft", peft)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     monkeypatch.setattr(train.Trainer, "step", lambda self, step: now.insert(0, now[0] + 1))
     script("experiments/trl_grpo.py", *flags(steps=3, batch_size=16, group_size=4), "--rounds", 2)
@@ -145,6 +150,8 @@ def test_the_race_gives_trl_our_work_and_leaves_out_each_first_step(script, flag
     peer = peers[0]
     assert (peer.config["per_device_train_batch_size"], peer.config["num_generations"]) == (16, 4)
     assert len(peer.queries) == 3 * 16 // 4
-    assert all(row["prompt"] == f"[{row['task']}]{row['opening']}" for row in peer.queries)
-    positive, negative = peer.reward([" good"] * 2, opening=[" The film"] * 2, task=["positive", "negative"])
-    assert positive == pytest.approx(-negative) and positive != 0
+    ours = train.load(parse(flags(algo="grpo", batch_size=16, group_size=4)))[0]
+    task, prompt = episode = ours.episodes(1)[4]
+    assert peer.queries[1]["prompt"] == f"[{ours.s.tasks[task]}]{prompt.question}"
+    assert peer.reward([[40, 41]], episode=[1]) == ours.score_responses([episode], [[40, 41]])[0].tolist()
+    assert peer.adapters["r"] == ours.s.lora_rank

@@ -9,7 +9,7 @@ import types
 import pytest
 import torch
 import transformers
-from conftest import ROOT, TEXTS, estimate, run_page, save_chat_lm, save_lm, save_word_lm
+from conftest import ROOT, TEXTS, estimate, prompt, run_page, save_chat_lm, save_lm, save_word_lm
 from torch import tensor
 from torch.testing import assert_close
 
@@ -127,7 +127,7 @@ def test_another_kl_estimator(solved):
 
 def test_your_own_reward(solved, trainer):
     _, t = solved("Your own reward")
-    episodes = [(2, t.tokenizer.encode(" This"))] * 2
+    episodes = [(2, prompt(t.tokenizer.encode(" This")))] * 2
     responses = [t.tokenizer.encode(" film was good"), t.tokenizer.encode(" plot was good")]
     bonus = t.score(episodes, responses, 0)[0] - trainer().score(episodes, responses, 0)[0]
     assert_close(bonus, tensor([[1.0], [0.0]]))

@@ -12,7 +12,13 @@ import train
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, dict(precision="bf16"), dict(preset="plain"), dict(algo="grpo", group_size=2), dict(score_every=2)],
+    [
+        {},
+        dict(precision="bf16"),
+        dict(preset="plain", raw_rewards=False),
+        dict(algo="grpo", group_size=2),
+        dict(score_every=2),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("constant", [0, 1])

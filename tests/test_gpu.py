@@ -77,7 +77,7 @@ def test_a_gpu_step_matches_the_cpu(gpu, trainer):
     on_the_cpu = trainer().step(1)[1]
     with gpu():
         on_the_gpu = trainer(device=None).step(1)[1]
-    assert [name for name, x in on_the_gpu.items() if math.isnan(x)] == ["recall_loss"]  # which is off
+    assert [name for name, x in on_the_gpu.items() if math.isnan(x)] == ["recall_loss", "cut_off_rate"]  # which are off
     assert on_the_gpu == pytest.approx(on_the_cpu, abs=0.02, rel=0.02, nan_ok=True)
 
 
@@ -105,7 +105,9 @@ def test_cuda_reports_no_wait_while_sampling(trainer):
 
 def test_grpo_with_a_function_and_a_reference_stops_and_resumes(gpu, tmp_path, flags, parts, no_pictures, monkeypatch):
     (tmp_path / "r.py").write_text("def r(completions, **_): return [len(text) for text in completions]")
-    changes = dict(algo="grpo", group_size=2, stop_at_eos=True, task_tokens="2,4,6", reference=parts["model"])
+    changes = dict(
+        algo="grpo", group_size=2, stop_at_eos=True, tasks="a,b,c", task_tokens="2,4,6", reference=parts["model"]
+    )
     step = train.Trainer.step
 
     def dies(self, number):

@@ -6,9 +6,8 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from conftest import END, SMALL, TEXTS, fails, make_tokenizer
+from conftest import END, SMALL, TEXTS, fails, make_tokenizer, openings
 
-import data
 import reward
 import train
 from run.flags import parse
@@ -133,15 +132,15 @@ def test_the_export_is_the_trained_policy_or_the_run_is_refused(flags, tmp_path,
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
     assert tokenizer.pad_token_id in (None, export.generation_config.pad_token_id)
     texts = ["My", "This film was dull", "Café\nnoir"]
-    episodes = list(enumerate(data.make_prompts(texts, trainer.tokenizer, tokens=99)))
+    episodes = list(enumerate(openings(texts, trainer.tokenizer, 99)))
     batch = trainer.rollout(episodes, trainer.generator(9), 0)
     assert batch.kl.abs().min() > 1e-3
     for row, (task, text) in enumerate(zip(trainer.s.tasks, texts, strict=True)):
-        query, response = tokenizer.encode(f"[{task}] {text}"), batch.responses[row]
+        query, response = tokenizer.encode(f"[{task}] {text}"), torch.tensor(batch.tokens[row])
         assert query == [token for token in batch.queries[row].tolist() if token >= 0]
         logits = export(torch.tensor([query + response.tolist()])).logits[0, len(query) - 1 : -1]
         logprobs = logits.log_softmax(1).gather(1, response[:, None])[:, 0]
-        torch.testing.assert_close(logprobs, batch.logprobs[row], atol=2e-4, rtol=0)
+        torch.testing.assert_close(logprobs, batch.logprobs[row, : len(response)], atol=2e-4, rtol=0)
         output = export.generate(torch.tensor([query]), output_scores=True, return_dict_in_generate=True)
         torch.testing.assert_close(output.scores[0][0].log_softmax(0), logits[0].log_softmax(0), atol=2e-4, rtol=0)
 

@@ -50,7 +50,7 @@ def test_overrides_steer_the_step_and_the_reports(parts):
 def test_one_more_draw_in_the_rollout_repeats_no_noise(trainer):
     t, seen = trainer(minibatch_size=1), []
     sample, rollout = t.policy.sample, t.rollout
-    t.policy.sample = lambda queries, tasks, noise: seen.append(noise.flatten()) or sample(queries, tasks, noise)
+    t.policy.sample = lambda *inputs: seen.append(inputs[2].flatten()) or sample(*inputs)
     t.rollout = lambda x, generator, every: (
         seen.append(torch.rand(1, generator=generator)) or rollout(x, generator, every)
     )

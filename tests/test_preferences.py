@@ -170,7 +170,7 @@ def test_pairs_are_ranked_by_the_classifier_and_spare_the_held_out_prompts(scrip
     rows, t = read_lines(tmp_path / "pairs.jsonl"), trainer()
     chosen, rejected = (t.scorer.logits([x["prompt"] + x[key] for x in rows])[:, 1] for key in ("chosen", "rejected"))
     assert len(rows) > 50 and (chosen > rejected - 0.1).all() and (chosen - rejected).mean() > 0.3
-    assert not {row["prompt"] for row in rows} & set(t.tokenizer.batch_decode(t.held_out))
+    assert not {row["prompt"] for row in rows} & {prompt.question for prompt in t.held_out}
     with pytest.raises(SystemExit, match="is taken"):
         script("examples/pairs.py", *pieces, "--out", tmp_path / "pairs.jsonl")
 

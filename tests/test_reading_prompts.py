@@ -5,7 +5,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-from conftest import ROOT, TEXTS, make_tokenizer
+from conftest import ROOT, TEXTS, make_tokenizer, openings
 
 import data
 
@@ -117,8 +117,8 @@ def test_texts_that_open_alike_name_the_flag_that_helps():
     tokenizer = make_tokenizer()
     texts = [f"This film was good {text}" for text in TEXTS]
     with pytest.raises(ValueError, match="raise --prompt-tokens"):
-        data.split_prompts(list(data.make_prompts(texts, tokenizer, tokens=4)), tokenizer, held_out=1)
-    assert all(data.split_prompts(list(data.make_prompts(texts, tokenizer, tokens=5)), tokenizer, held_out=1))
+        data.split_prompts(openings(texts, tokenizer, 4), held_out=1)
+    assert all(data.split_prompts(openings(texts, tokenizer, 5), held_out=1))
 
 
 def test_a_file_over_the_limit_is_refused_unread(tmp_path, monkeypatch):
@@ -130,16 +130,16 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path, monkeypatch):
 
 def test_a_prompt_is_the_first_tokens_or_all_of_a_short_text():
     tokenizer = make_tokenizer(bos=True)
-    prompts = data.make_prompts(["This film was dull" * 1000, "My"], tokenizer, tokens=3)
-    assert tokenizer.batch_decode(list(prompts)) == [" This film was", " My"]
+    prompts = openings(["This film was dull" * 1000, "My"], tokenizer, 3)
+    assert tokenizer.batch_decode([prompt.tokens for prompt in prompts]) == [" This film was", " My"]
 
 
 def test_no_prompt_is_on_both_sides_and_the_order_does_not_matter():
     tokenizer = make_tokenizer()
-    prompts = list(data.make_prompts(TEXTS, tokenizer, tokens=2))  # 12 openings, 3 times each
-    training, held_out = data.split_prompts(prompts, tokenizer, held_out=100)
+    prompts = openings(TEXTS, tokenizer, 2)  # 12 openings, 3 times each
+    training, held_out = data.split_prompts(prompts, held_out=100)
     assert (len(training), len(held_out)) == (30, 2) and not any(prompt in training for prompt in held_out)
-    assert data.split_prompts(prompts[::-1], tokenizer, held_out=100)[1] == held_out
+    assert data.split_prompts(prompts[::-1], held_out=100)[1] == held_out
 
 
 @pytest.mark.parametrize("size, group", [(64, 1), (2, 1), (64, 8)])
@@ -156,7 +156,7 @@ def test_tasks_get_equal_shares(size, group):
 def test_a_query_is_what_the_plain_tokenizer_makes_of_its_text(bos):
     tokenizer = make_tokenizer(bos)
     controls = [data.encode_control(task, tokenizer) for task in ("positive", "negative", None)]
-    prompt = next(data.make_prompts(["This film"], tokenizer, tokens=5))
+    prompt = openings(["This film"], tokenizer, 5)[0]
     queries = data.make_queries([(n, prompt) for n in range(3)], controls)
     for query, text in zip(queries, ["[positive] This film", "[negative] This film", " This film"], strict=True):
         assert query == tokenizer.encode(text)

@@ -5,7 +5,7 @@ import math
 import re
 
 import pytest
-from conftest import estimate, paper_batch, save_lm
+from conftest import estimate, paper_batch, prompt, save_lm
 from torch import tensor
 
 import train
@@ -18,7 +18,7 @@ def test_a_run_says_what_it_is_made_of(flags, parts, tmp_path, capsys, no_pictur
     assert capsys.readouterr().out.splitlines()[:5] == [
         "device    cpu, fp32",
         f"model     {parts['model']}",
-        f"reward    {parts['reward_model']}",
+        f"reward    {parts['reward_model']} (plain text)",
         f"data      {parts['data']} (29 training prompts, 29 distinct)",
         f"folder    {tmp_path}",
     ]
@@ -54,18 +54,21 @@ def test_a_steps_metrics(trainer):
 
 def test_held_out_figures(trainer, monkeypatch):
     t = trainer(tasks="positive", eval_prompts=2, kl_coef=0.5, kl_weights="1")
-    monkeypatch.setattr(t, "rollout", lambda *args, **keywords: paper_batch(episodes=[(0, [5]), (0, [6])]))
+    monkeypatch.setattr(
+        t, "rollout", lambda *args, **keywords: paper_batch(episodes=[(0, prompt([5])), (0, prompt([6]))])
+    )
     expected = dict(
         reward=3, reward_se=1, hit_rate=0.5, kl=2.5, distinct_2=4 / 5, perplexity=math.exp(19 / 7), empty_rate=0
     )
+    expected["cut_off_rate"] = math.nan
     expected["objective"] = 3 - 0.5 * 2.5
-    assert train.evaluate(t)["figures"]["positive"] == pytest.approx(expected)
+    assert train.evaluate(t)["figures"]["positive"] == pytest.approx(expected, nan_ok=True)
 
 
 def test_evaluation_uses_each_held_out_prompt_for_each_task(trainer):
     t = trainer()
     asked = [(sample["task"], sample["prompt"]) for sample in train.evaluate(t)["samples"]]
-    assert asked == [(task, t.tokenizer.decode(prompt)) for task in t.s.tasks for prompt in t.held_out]
+    assert asked == [(task, t.tokenizer.decode(x.tokens)) for task in t.s.tasks for x in t.held_out]
 
 
 def test_the_objective_is_reward_less_the_price_of_kl(trainer):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from conftest import TEXTS, fails, make_tokenizer, save_classifier, save_lm
+from conftest import TEXTS, fails, make_tokenizer, prompt, save_classifier, save_lm
 from torch import tensor
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -72,14 +72,14 @@ def test_the_classifier_sees_no_control_and_no_special_token(trainer):
     t, seen = trainer(), []
     t.scorer.model.register_forward_pre_hook(lambda _, a, inputs: seen.append(inputs["input_ids"]), with_kwargs=True)
     encode = t.tokenizer.encode
-    t.score([(2, encode(" This film"))], [encode(" was dull") + [t.tokenizer.eos_token_id]], 0)
+    t.score([(2, prompt(encode(" This film")))], [encode(" was dull") + [t.tokenizer.eos_token_id]], 0)
     assert [ids.tolist() for ids in seen] == [[t.scorer.tokenizer.encode(" This film was dull")]]
 
 
 def test_a_character_across_prompt_and_response_stays_whole():
     tokenizer = make_tokenizer()
     ids = tokenizer.encode(" This café")
-    assert data.decode([ids[:-1]], [ids[-1:]], tokenizer) == ([" This caf"], ["é"])
+    assert data.decode([prompt(ids[:-1])], [ids[-1:]], tokenizer) == ([" This caf"], ["é"])
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_a_misbehaving_reward_is_named(tmp_path, flags, answer):
 def test_collapse_is_measured_and_reported(capsys):
     assert reward.distinct_2([[7] * 20]) == 1 / 19
     assert reward.distinct_2([[1, 2, 3], [1, 2], [4]]) == 2 / 3
-    healthy = dict(reward=1, hit_rate=1, kl=1, distinct_2=0.9, perplexity=9, empty_rate=0)
+    healthy = dict(reward=1, hit_rate=1, kl=1, distinct_2=0.9, perplexity=9, empty_rate=0, cut_off_rate=0)
     samples = [dict(task="positive", prompt="", response=" good" * 20, reward=4)]
     for after, warned in ((healthy, False), (healthy | {"distinct_2": 1 / 19}, True)):
         report(Path("run"), {"positive": healthy}, {"positive": after}, samples)

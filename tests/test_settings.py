@@ -66,11 +66,6 @@ def test_the_plain_preset_is_the_textbook(trainer, tmp_path):
     assert t.controls == [[]] and t.s.recall_weight == 0
 
 
-def test_grpo_says_that_it_has_no_early_credit(capsys):
-    parse(["--algo", "grpo"])
-    assert "no early credit" in capsys.readouterr().err
-
-
 def two_steps(settings):
     trainer = train.load(settings)[0]
     return repr([trainer.step(step)[1] for step in (1, 2)])
@@ -142,6 +137,7 @@ CHANGES = dict(
     precision="bf16",
     positive_label="negative",
     task_tokens="2,6,6",
+    reward_form="transcript",
 )
 
 
@@ -164,14 +160,16 @@ def test_every_setting_changes_something(trainer, tmp_path):
     }
     for name, (value, base) in dependent.items():
         assert outcome(**base | {name: value}) != outcome(**base), name
-    tested_elsewhere = set("model reference reward_model reward data text_column device out save_every resume".split())
+    tested_elsewhere = set(
+        "model reference reward_model reward data text_column chat device out save_every resume".split()
+    )
     assert {*CHANGES, *dependent, *tested_elsewhere} == {f.name for f in dataclasses.fields(train.Settings)}
 
 
 def test_text_column(tmp_path, trainer):
     (tmp_path / "a.csv").write_text("text,other\nThis,film\nThat,plot")
     t = trainer(data=tmp_path / "a.csv", text_column="other")
-    assert sorted(t.tokenizer.batch_decode(t.prompts + t.held_out)) == [" film", " plot"]
+    assert sorted(t.tokenizer.batch_decode([x.tokens for x in t.prompts + t.held_out])) == [" film", " plot"]
     assert t.step(1)[1]["updates"] == 2  # one prompt fills a batch
 
 
@@ -219,7 +217,7 @@ def test_the_recall_loss_steps_in_where_there_is_no_early_credit(trainer, change
 def test_the_defaults_suit_a_reward_function_with_tasks_of_its_own(trainer, tmp_path):
     (tmp_path / "mine.py").write_text("def letters(completions, **_): return [0] * len(completions)")
     s = trainer(reward=f"{tmp_path}/mine.py:letters", tasks="words,digits").s
-    assert (s.score_every, s.lam, s.kl_weights) == (0, 0.8, None)
+    assert (s.score_every, s.lam, s.kl_weights) == (0, 0.95, None)
 
 
 @pytest.mark.parametrize("preset", [None, *PRESETS])

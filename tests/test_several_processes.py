@@ -73,7 +73,7 @@ def test_one_process_failing_ends_both(tmp_path, flags):
     (tmp_path / "mine.py").write_text(FRAGILE)
     result = torchrun(
         ROOT / "train.py",
-        *flags(reward=f"{tmp_path}/mine.py:fragile", reward_scale=1, kl_coef=0.1, out=tmp_path / "run"),
+        *flags(reward=f"{tmp_path}/mine.py:fragile", tasks="a,b,c", reward_scale=1, kl_coef=0.1, out=tmp_path / "run"),
     )
     assert result.returncode != 0 and "mine.py:fragile" in result.stderr
     assert not (tmp_path / "run/eval.json").exists()

@@ -98,8 +98,9 @@ def test_every_package_that_we_import_is_required():
     ]
     required = set(re.findall(r"^\w+", (ROOT / "requirements.txt").read_text(), re.M))
     local = OURS | {path.stem for path in code}
-    assert imports_of(*code) - local - sys.stdlib_module_names == required - {"setuptools"} | {"trl"}
-    assert "trl" not in required | imports_of(*set(code) - {ROOT / "experiments/trl_grpo.py"})  # only the race needs it
+    assert imports_of(*code) - local - sys.stdlib_module_names == required - {"setuptools"} | {"trl", "peft"}
+    ordinary = set(code) - {ROOT / "experiments/trl_grpo.py"}
+    assert not {"trl", "peft"} & (required | imports_of(*ordinary))
 
 
 @pytest.mark.processes

@@ -60,7 +60,7 @@ def test_a_vector_is_a_change_to_the_bias_of_its_blocks_mlp(flags, parts):
     batch = trainer.rollout(trainer.episodes(1), trainer.generator(1), 0)
     for row, (task, prompt) in enumerate(batch.episodes[:4]):
         lm = transformers.AutoModelForCausalLM.from_pretrained(parts["model"])
-        tokens = torch.tensor([trainer.controls[task] + prompt + batch.tokens[row]])
+        tokens = torch.tensor([trainer.controls[task] + prompt.tokens + batch.tokens[row]])
 
         def logprobs(lm=lm, tokens=tokens):
             return lm(tokens[:, :-1]).logits.log_softmax(2).gather(2, tokens[:, 1:, None])[0, -6:, 0]
