@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # its neighbours, and the stage files
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the stage files are
 from steer import SteeredPolicy, read_vectors
 
 import model

@@ -28,7 +28,7 @@ def load_encoder(name: str, labels: list[str]) -> tuple[Any, Any]:
     config = network.config.get_text_config()
     if tokenizer.pad_token_id not in range(config.vocab_size):
         raise reward.Refusal(f"--encoder {name} has no pad token: choose an encoder such as BERT")
-    config.pad_token_id = network.config.pad_token_id = tokenizer.pad_token_id  # by it a decoder finds a text's end
+    config.pad_token_id = network.config.pad_token_id = tokenizer.pad_token_id  # a decoder finds a text's end by it
     return network, tokenizer
 
 

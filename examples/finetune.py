@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # its neighbours, and the stage files
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the stage files are
 from encoder import head_of, load_encoder
 from labels import Example, read_labelled
 

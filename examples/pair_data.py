@@ -1,76 +1,69 @@
-"""Preference pairs: from the layouts in which they are published to the text and tokens that a model reads.
+"""Preference pairs: from the forms in which they are published to the text that a model reads. It needs only data.py.
 
-It needs only data.py. A pair is three plain strings, or three lists of chat messages.
+A file holds plain strings or lists of messages, with the prompt in a column of its own or at the start of both sides.
+Each row becomes one `Pair`. A row that can't teach anything gets a `fault`, and a file that is unclear is refused.
 """
 
-import hashlib
 import os
 import random
+import re
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 import data
+from data import Chat, Text
 
-Chat = list[dict[str, str]]  # messages, each with a role and a content
-Text = str | Chat
+INCOMPLETE = "without a prompt or a response"
+EARLY_PARTING = "whose sides differ in more than the assistant's last turn"
 
 
 class Pair(NamedTuple):
+    """Three strings, or else the messages so far and the assistant's next one in two versions."""
+
     prompt: Text
     chosen: Text
     rejected: Text
+    question: str = ""  # by which it is held out
+    fault: str = ""  # why it must be skipped
 
 
-def join(prompt: Text, response: Text) -> Text:
-    """One side of a pair, as a whole."""
-    if isinstance(prompt, str) and isinstance(response, str):
-        return prompt + response
-    return as_chat(prompt, "user") + as_chat(response, "assistant")
+def sides(pair: Pair) -> list[Text]:
+    """The chosen and the rejected side, each as a whole."""
+    if isinstance(pair.prompt, str):
+        return [f"{pair.prompt}{pair.chosen}", f"{pair.prompt}{pair.rejected}"]
+    return [pair.prompt + data.as_chat(response, "assistant") for response in (pair.chosen, pair.rejected)]
 
 
-def plain_text(prompt: Text, response: Text) -> str:
-    """What a reward model reads, in its training and ever after. A chat becomes a transcript."""
-    whole = join(prompt, response)
-    if isinstance(whole, str):
-        return whole
-    return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in whole)
-
-
-def encode(whole: Text, tokenizer: PreTrainedTokenizerBase, *, finished: bool = True) -> data.Tokens:
-    """What a language model reads. The text is tokenized whole, since a token may span prompt and response.
-
-    A finished text has its end token, so that stopping can be learned. An unfinished one is waiting for a response.
-    """
-    if isinstance(whole, list):
-        text = through_template(whole, tokenizer, finished=finished)  # which writes its own special tokens
-        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+def render(side: Text, tokenizer: PreTrainedTokenizerBase) -> str:
+    """All that a language model reads of a side: from its start token to its end token, so that it learns to stop."""
+    if isinstance(side, list):
+        return data.through_template(side, tokenizer, finished=True)
+    start = str(tokenizer.decode(data.encode_control(None, tokenizer)))
     end = str(tokenizer.eos_token or "")
-    if finished and not whole.rstrip().endswith(end):
-        whole += end
-    start = data.encode_control(None, tokenizer)  # the start token, if this tokenizer has one
-    return start + tokenizer.encode(without_start(whole, tokenizer), add_special_tokens=False, verbose=False)
+    return start + side.removeprefix(start) + ("" if side.rstrip().endswith(end) else end)
 
 
-def shared_length(chosen: Sequence[object], rejected: Sequence[object]) -> int:
-    """For how many tokens, or messages, two sides begin alike."""
-    length = 0
-    while length < min(len(chosen), len(rejected)) and chosen[length] == rejected[length]:
-        length += 1
-    return length
+def unseen_part(side: Text, render: Callable[[Text], str]) -> str | None:
+    """A part of a message that the model would never see, because the text is the same without it."""
+    if isinstance(side, str):
+        return None
+    text = render(side)
+    for turn, message in enumerate(side):
+        for key, part in message.items():
+            blanked = [*side[:turn], message | {key: ""}, *side[turn + 1 :]]
+            if key != "role" and part and render(blanked) == text:
+                return f"the {message['role']}'s {key}"
+    return None
 
 
 def split(pairs: list[Pair]) -> tuple[list[Pair], list[Pair]]:
-    """Training and held-out pairs. An eighth of the prompts, at most 200, are held out, with all of their pairs."""
-    texts = [plain_text(pair.prompt, "").strip() for pair in pairs]
-    prompts = sorted(set(texts), key=lambda text: hashlib.sha256(text.encode()).digest())
-    if len(prompts) < 2:
-        raise data.Refusal("--pairs needs at least 2 distinct prompts, to hold one out")
-    held = set(prompts[: min(len(prompts) // 8 + 1, 200)])
-    training = [pair for pair, text in zip(pairs, texts, strict=True) if text not in held]
-    held_out = [pair for pair, text in zip(pairs, texts, strict=True) if text in held]
+    """Training and held-out pairs. From the same file, train.py holds out the same questions."""
+    held = set(data.held_out_questions(pair.question for pair in pairs if pair.question))
+    training = [pair for pair in pairs if pair.question not in held]
+    held_out = [pair for pair in pairs if pair.question in held]
     return training, held_out
 
 
@@ -79,91 +72,106 @@ def in_epochs(pairs: list[Pair], epochs: int) -> list[Pair]:
     return [pair for _ in range(epochs) for pair in random.sample(pairs, len(pairs))]
 
 
-# The rest finds prompt and responses in what a file holds.
+# The rest finds the prompt and the responses in what a file holds.
 
 
 def read(source: str, prompt_columns: Sequence[str] = (), *, chat: bool = False) -> list[Pair]:
-    """Every pair of a file or a hub data set. One that lacks its prompt or a side is given an empty prompt."""
+    """A pair for each row of a file or a hub data set. With `chat`, plain strings become messages."""
+    columns = [column for column in prompt_columns if column]
     needed = dict.fromkeys(["chosen", "rejected"], "the responses must be in the columns 'chosen' and 'rejected'")
-    needed |= dict.fromkeys(prompt_columns, "name yours with --prompt-column")
-    pairs, has_prompts = [], False
-    for row in data.read_rows(source, needed):
-        cells = [row.get(name) for name in ("chosen", "rejected", *(prompt_columns or ["prompt"]))]
-        cells = [str(cell) if type(cell) in (int, data.WrittenNumber) else cell for cell in cells]
-        check_cells(cells, row.place)
-        pairs.append(make_pair(cells[2:], cells[0], cells[1], chat=chat))
-        has_prompts |= any(cells[2:])
+    needed |= dict.fromkeys(columns, "name yours with --prompt-column")
+    rows = list(data.read_rows(source, needed))
+    found = list(dict.fromkeys(column for row in rows for column in row.cells))
+    if not prompt_columns and "prompt" in found:
+        columns = ["prompt"]
+    unread = [column for column in found if column not in map(data.fold, [*needed, *columns, "system"])]
+    pairs = [make_pair(row, columns, chat=chat) for row in rows]
 
-    # Answers often begin alike by chance. Whole dialogues always do, but for a rare broken row.
+    # Answers often begin alike by chance, so a shared beginning is the prompt only where nothing else can be.
+    whole_dialogues = all(isinstance(pair.prompt, list) or pair.fault for pair in pairs)
+    might_be_elsewhere = unread and not prompt_columns and not whole_dialogues
     without_prompt = sum(not pair.prompt for pair in pairs)
-    if not has_prompts and without_prompt > len(pairs) / 20:
-        cause = f"{source} has no prompts, and in {without_prompt} of {len(pairs)} pairs the sides share no beginning"
-        raise data.Refusal(f"{cause}: name the column of the questions with --prompt-column")
+    if not columns and (might_be_elsewhere or without_prompt > len(pairs) / 20):
+        advice = "name it with --prompt-column, or give --prompt-column '' if both sides begin with the question"
+        raise data.Refusal(f"{source} has the columns {found!r:.300}, and it isn't clear where the prompt is: {advice}")
+    if len({type(pair.prompt) for pair in pairs if not pair.fault}) > 1:
+        raise data.Refusal(f"{source} mixes plain strings with messages: give --chat to read all as chats")
+    if unread:
+        print(f"These columns are not read: {unread!r:.300}")
     return pairs
 
 
-def make_pair(prompt_cells: Sequence[Text | None], chosen: Text | None, rejected: Text | None, *, chat: bool) -> Pair:
-    """Several prompt cells are joined. Without any, the prompt is the beginning that the two sides share."""
-    if chosen is None or rejected is None:
-        return Pair("", "", "")
-    parts = [cell for cell in prompt_cells if cell]
-    texts = [part for part in parts if isinstance(part, str)]
-    prompt: Text = "\n\n".join(texts)
-    if len(texts) < len(parts):
-        prompt = [message for part in parts for message in as_chat(part, "user")]
+def make_pair(row: data.Row, columns: Sequence[str], *, chat: bool) -> Pair:
+    prompt = row.prompt(columns, chat=False)
+    chosen, rejected = row.text_or_chat("chosen"), row.text_or_chat("rejected")
+    if not chosen or not rejected or (columns and not prompt):
+        pair = Pair(prompt, chosen, rejected, fault=INCOMPLETE)
+    elif not (isinstance(prompt, str) and isinstance(chosen, str) and isinstance(rejected, str)):
+        pair = chat_pair(prompt, chosen, rejected)
+    elif not chat:
+        pair = plain_pair(prompt, chosen, rejected)
+    elif prompt:
+        if chosen.startswith(prompt) and rejected.startswith(prompt):  # the sides hold it again
+            chosen, rejected = chosen.removeprefix(prompt).lstrip(), rejected.removeprefix(prompt).lstrip()
+        pair = chat_pair(prompt, chosen, rejected)
+    else:
+        raise data.Refusal(f"{row.place}: --chat needs the question in a column: name it with --prompt-column")
 
-    if isinstance(prompt, str) and isinstance(chosen, str) and isinstance(rejected, str):
-        if not prompt:
-            shared = os.path.commonprefix([chosen, rejected])
-            prompt = shared.rstrip(string.ascii_letters).rstrip()  # without half a word
-            chosen, rejected = chosen.removeprefix(prompt), rejected.removeprefix(prompt)
-        if not chat:
-            return Pair(prompt, chosen, rejected)
+    if not pair.fault:
+        if isinstance(pair.prompt, str) and row.text("system"):
+            raise data.Refusal(f"{row.place}: plain strings have no place for the column 'system': give --chat")
+        pair = pair._replace(prompt=row.with_system_turn(pair.prompt))
+    return pair._replace(question=data.question_of(prompt or pair.prompt))
 
-    chosen, rejected = whole_chat(prompt, chosen), whole_chat(prompt, rejected)
-    length = shared_length(chosen[:-1], rejected[:-1])
-    return Pair(chosen[:length], chosen[length:], rejected[length:])
+
+def plain_pair(prompt: str, chosen: str, rejected: str) -> Pair:
+    shared = os.path.commonprefix([chosen, rejected])
+    if prompt and shared.startswith(prompt):  # the sides hold it again
+        chosen, rejected = chosen.removeprefix(prompt), rejected.removeprefix(prompt)
+    elif not prompt or (prompt.strip() in shared and "Assistant:" in shared):  # the sides are whole texts
+        prompt = prompt_in(shared)
+        chosen, rejected = chosen.removeprefix(prompt), rejected.removeprefix(prompt)
+    elif lacks_space(prompt, chosen, rejected):
+        chosen, rejected = f" {chosen}", f" {rejected}"
+    if not (prompt and chosen.strip() and rejected.strip()):
+        return Pair(prompt, chosen, rejected, fault=INCOMPLETE)
+    has_users_turn = re.search(r"\n(Human|User):", chosen + rejected)
+    return Pair(prompt, chosen, rejected, fault=EARLY_PARTING if has_users_turn else "")
+
+
+def prompt_in(shared: str) -> str:
+    """The beginning that two sides share, without the first words of the answers, which may be alike by chance."""
+    # It ends at the last "Assistant:", or else after the last line or question, or else after the last whole word.
+    for ending in (r".*Assistant:", r"\s*\S.*[\n?？]", r".*\S(?=\s)"):
+        if found := re.match(ending, shared, re.DOTALL):
+            return found[0]
+    return shared.rstrip(string.ascii_letters)  # a language without spaces
+
+
+def lacks_space(prompt: str, chosen: str, rejected: str) -> bool:
+    """Whether a word would run into the next on both sides, as when a spreadsheet has trimmed the cells."""
+    letter = r"[^\W\u0e00-\u0eff\u2e80-\u9fff]"  # not of Thai, Chinese or Japanese, which are written without spaces
+    ends_a_word = re.fullmatch(rf"{letter}|[.,:;?!)\"']", prompt[-1])
+    return bool(ends_a_word) and all(re.match(rf"[(\"]?{letter}", side) for side in (chosen, rejected))
+
+
+def chat_pair(prompt: Text, chosen: Text, rejected: Text) -> Pair:
+    *history, chosen_turn = whole_chat(prompt, chosen)
+    *other_history, rejected_turn = whole_chat(prompt, rejected)
+    turns = (chosen_turn, rejected_turn)
+    fault = ""
+    if history != other_history or any(turn["role"] != "assistant" for turn in turns):
+        fault = EARLY_PARTING
+    elif not history or any(not turn["content"] and len(turn) == 2 for turn in turns):
+        fault = INCOMPLETE
+    return Pair(history, [chosen_turn], [rejected_turn], fault=fault)
 
 
 def whole_chat(prompt: Text, side: Text) -> Chat:
     """One side from its first message on. Some data sets have the prompt both in its own column and in each side."""
-    opening = as_chat(prompt, "user")
-    messages = as_chat(side or [{"role": "assistant", "content": ""}], "assistant")
-    if isinstance(prompt, str):
-        holds_the_prompt = messages[0]["role"] != "assistant"
-    else:
-        holds_the_prompt = messages[: len(opening)] == opening
-    return messages if holds_the_prompt else opening + messages
-
-
-def as_chat(text: Text, role: str) -> Chat:
-    if isinstance(text, str):
-        return [{"role": role, "content": text}] if text else []
-    return [{"role": message["role"], "content": message["content"]} for message in text]
-
-
-def through_template(chat: Chat, tokenizer: PreTrainedTokenizerBase, *, finished: bool) -> str:
-    if not tokenizer.chat_template:
-        raise data.Refusal(f"the pairs are chats, but {tokenizer.name_or_path} has no chat template: use a chat model")
-    try:
-        return str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=not finished))
-    except Exception as error:  # a template is a program, and can raise anything
-        raise data.Refusal(f"the chat template refuses the pair that opens with {chat[0]!r:.80}: {error}") from error
-
-
-def without_start(text: str, tokenizer: PreTrainedTokenizerBase) -> str:
-    """A text that was made with a chat template may already open with the start token that the tokenizer adds."""
-    return text.removeprefix(str(tokenizer.decode(data.encode_control(None, tokenizer))))
-
-
-def check_cells(cells: Sequence[object], place: str) -> None:
-    def is_message(x: object) -> bool:
-        return isinstance(x, dict) and all(isinstance(x.get(key), str) for key in ("role", "content"))
-
-    for cell in filter(lambda cell: cell is not None, cells):
-        if isinstance(cell, list) and all(map(is_message, cell)):
-            cell = plain_text(cell, "")
-        if not isinstance(cell, str):
-            raise data.Refusal(f"{place}: {cell!r:.60} is not a string, nor a list of messages with role and content")
-        if cell.encode(errors="replace").decode() != cell:  # JSON can hold half a character, which no tokenizer reads
-            raise data.Refusal(f"{place}: {cell!r:.60} is not valid UTF-8")
+    messages = data.as_chat(side, "assistant")
+    holds_the_prompt = data.question_of(prompt) in data.question_of(messages[:-1])
+    opening = data.as_chat(prompt, "user") if prompt else []
+    if holds_the_prompt:
+        opening = [message for message in opening if message["role"] == "system" and message not in messages]
+    return opening + messages

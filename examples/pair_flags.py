@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pair_data
 import torch
-from pair_data import Pair, Text
-from transformers import PreTrainedTokenizerBase
+from pair_data import Pair
 
 import data
 from run.errors import Refusal
@@ -17,10 +16,10 @@ from run.flags import Parser, converter
 from run.settings import Settings, check_setting
 from run.sources import Sources
 
-Encode = Callable[[Text, Text], data.Tokens]  # a prompt and a response -> all that the model reads of them
+TOO_LONG = "too long for the model"
 
 
-def make_parser(description: str | None, *, out: str) -> Parser:
+def make_parser(description: str | None, *, out: str, minibatch_size: int) -> Parser:
     default = "default: %(default)s"
     parser = Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--pairs", required=True, help="a file or hub data set, with the columns chosen and rejected")
@@ -32,55 +31,62 @@ def make_parser(description: str | None, *, out: str) -> Parser:
         help="the prompt's column, or several to join, with commas; default: prompt, or else the shared beginning",
     )
     parser.add_argument("--chat", action="store_true", help="turn plain strings into a user's and an assistant's turn")
-    parser.add_argument("--max-pairs", type=int, help="use a random sample of this many pairs; default: all")
+    parser.add_argument("--max-pairs", type=int, help="train on a random sample of this many pairs; default: all")
     parser.add_argument("--epochs", type=int, default=1, help=f"passes over the pairs; {default}")
-    parser.add_argument("--lr", type=float, default=5e-5, help=f"learning rate; {default}")
-    parser.add_argument("--minibatch-size", type=int, default=16, help=f"pairs per gradient step; {default}")
+    parser.add_argument("--minibatch-size", type=int, default=minibatch_size, help=f"pairs per update; {default}")
     parser.add_argument("--seed", type=int, default=0, help=f"seed of every random draw; {default}")
     return parser
 
 
-def start(args: argparse.Namespace) -> list[Pair]:
-    """Check the flags, seed every draw, and read the pairs, all before a model takes its time to load."""
+def start(args: argparse.Namespace) -> tuple[list[Pair], list[Pair]]:
+    """Check the flags, seed every draw, and read the training and held-out pairs, before a model takes its time."""
     Settings(lr=args.lr, minibatch_size=args.minibatch_size, seed=args.seed)  # refuses what train.py would
     check_setting("epochs", args.epochs, {"least": 1})
-    check_setting("max_pairs", args.max_pairs, {"least": 2})
+    check_setting("max_pairs", args.max_pairs, {"least": 1})
     random.seed(args.seed)
     torch.manual_seed(args.seed)
-    pairs = Sources().load("pairs", args.pairs, lambda x: pair_data.read(x, args.prompt_column, chat=args.chat))
-    if args.max_pairs and args.max_pairs < len(pairs):
-        return random.sample(pairs, args.max_pairs)
-    return pairs
+    pairs = Sources().load("pairs", args.pairs, lambda name: pair_data.read(name, args.prompt_column, chat=args.chat))
+    training, held_out = pair_data.split(pairs)
+    if args.max_pairs and args.max_pairs < len(training):
+        training = random.sample(training, args.max_pairs)
+    return training, held_out
 
 
-def choose(
-    pairs: list[Pair], encode: Encode, tokenizer: PreTrainedTokenizerBase, *, limit: int
+def usable(
+    training: list[Pair],
+    held_out: list[Pair],
+    *,
+    render: Callable[[data.Text], str],
+    encode: Callable[[str], data.Tokens],
+    limit: int,
 ) -> tuple[list[Pair], list[Pair]]:
-    """The training and held-out pairs. Prints what was skipped and why, and one pair as the model will see it."""
-    too_long = f"too long for the model's {limit} tokens"
-    usable, skipped = [], collections.Counter[str]()
-    for pair in pairs:
-        if not pair.prompt:
-            skipped["without a prompt or a response"] += 1
-            continue
-        chosen, rejected = encode(pair.prompt, pair.chosen), encode(pair.prompt, pair.rejected)
-        if max(len(chosen), len(rejected)) > limit:
-            skipped[too_long] += 1
-        elif chosen == rejected:
-            skipped["with sides that tokenize alike"] += 1
-        else:
-            usable.append(pair)
+    """The pairs that a model of `limit` tokens sees whole. Prints what was skipped, and one pair as it will see it."""
 
-    reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.items())
-    summary = f"{skipped.total():,} of {len(pairs):,} pairs skipped" + (f" ({reasons})" if reasons else "")
-    if not usable or skipped[too_long] > len(pairs) / 2:
-        raise Refusal(f"too little of --pairs is left to train on: {summary}")
-    training, held_out = pair_data.split(usable)
+    def fault_of(pair: Pair) -> str:
+        texts = [render(side) for side in pair_data.sides(pair)]
+        if max(map(len, texts)) > data.CHARACTERS_PER_TOKEN * limit:  # tokenizing so much could take gigabytes
+            return TOO_LONG
+        for side in pair_data.sides(pair):
+            if part := pair_data.unseen_part(side, render):
+                return f"of which the model wouldn't see {part}"
+        chosen, rejected = map(encode, texts)
+        if max(len(chosen), len(rejected)) > limit:
+            return TOO_LONG
+        return "with sides that tokenize alike" if chosen == rejected else ""
+
+    checked = [[pair._replace(fault=pair.fault or fault_of(pair)) for pair in part] for part in (training, held_out)]
+    skipped = collections.Counter(pair.fault for part in checked for pair in part if pair.fault)
+    total = len(training) + len(held_out)
+    training, held_out = ([pair for pair in part if not pair.fault] for part in checked)
+
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in skipped.most_common())
+    summary = f"{skipped.total():,} of {total:,} pairs skipped" + (f" ({reasons})" if reasons else "")
+    if not training or not held_out or skipped[TOO_LONG] > total / 2:
+        raise Refusal(f"too little of --pairs is left to train on and to hold out: {summary}")
     print(f"{summary}. Training on {len(training):,}, and holding out {len(held_out):,}.")
     print("One pair, as the model will see it:")
-    for side in ("chosen", "rejected"):
-        tokens = encode(training[0].prompt, getattr(training[0], side))
-        print(f"{side:>10}  {tokenizer.decode(tokens)!r}")
+    for name, side in zip(("chosen", "rejected"), pair_data.sides(training[0]), strict=True):
+        print(f"{name:>10}  {render(side)!r}")
     return training, held_out
 
 

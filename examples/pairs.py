@@ -10,8 +10,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # its neighbours, and the stage files
-from pair_data import Pair
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the stage files are
+from pair_data import Pair, lacks_space
 
 import data
 import train
@@ -36,8 +36,10 @@ def make_pairs(trainer: train.Trainer, count: int) -> list[Pair]:
         scores = trainer.scorer(heads, responses, ["positive"] * len(copies))[0].tolist()
         for first in range(0, len(copies), SAMPLES):
             worst, *_, best = sorted(range(first, first + SAMPLES), key=lambda row: scores[row])
-            if scores[best] > scores[worst] and heads[best] == heads[worst]:
-                pairs.append(Pair(heads[best], responses[best], responses[worst]))
+            head, chosen, rejected = str(heads[best]), responses[best], responses[worst]
+            within_a_word = heads[worst] != head or lacks_space(head, chosen, rejected)  # a reader would add a space
+            if scores[best] > scores[worst] and not within_a_word:
+                pairs.append(Pair(head, chosen, rejected))
     return pairs
 
 
@@ -60,7 +62,9 @@ def main(argv: list[str] | None = None) -> None:
         trainer, _ = train.load(train.Settings(preset="plain", **settings))
         random.seed(trainer.s.seed)
         pairs = make_pairs(trainer, count)
-        file.writelines(f"{json.dumps(pair._asdict())}\n".encode() for pair in pairs)
+        for pair in pairs:
+            row = {"prompt": pair.prompt, "chosen": pair.chosen, "rejected": pair.rejected}
+            file.write(f"{json.dumps(row)}\n".encode())
     print(f"{len(pairs):,} model-labelled pairs in {out}")
 
 

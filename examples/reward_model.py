@@ -1,9 +1,13 @@
 """Where a reward comes from: fit a model that gives the chosen response of a pair the higher score.
 
 python examples/reward_model.py --pairs pairs.jsonl --out runs/reward    takes about two minutes on two CPU cores
+
+To copy the method, take the functions down to `rescale`, with pair_data.py, encoder.py, data.py and reward.py.
+Only the command line needs pair_flags.py, model.py and run/.
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,12 +15,20 @@ from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]  # its neighbours, and the stage files
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the stage files are
 import pair_data
+import pair_flags
 from encoder import head_of, load_encoder
-from pair_data import Pair, Text
+from pair_data import Pair
 
-SPREAD = 2.0  # the scores' deviation. The default KL coefficient suits rewards from about -4 to 4
+import data
+import model
+import reward
+from run.errors import Refusal, command_line
+from run.files import new_folder
+from run.sources import Sources
+
+SPREAD = 2.0  # the scores' deviation. So they span about -4 to 4, as the sentiment rewards do
 
 
 def bradley_terry_loss(chosen_scores: Tensor, rejected_scores: Tensor) -> Tensor:
@@ -25,17 +37,19 @@ def bradley_terry_loss(chosen_scores: Tensor, rejected_scores: Tensor) -> Tensor
     return -nn.functional.logsigmoid(margins).mean()
 
 
-def text_of(tokenizer: PreTrainedTokenizerBase, prompt: Text, response: Text) -> str:
-    """Prompt + response as one plain text, as train.py will give it. The tokenizer adds its own special tokens."""
-    return pair_data.without_start(pair_data.plain_text(prompt, response), tokenizer)
+def text_of(side: data.Text, tokenizer: PreTrainedTokenizerBase) -> str:
+    """What the model reads of a side, here and later in train.py. A chat becomes a transcript."""
+    if isinstance(side, str):
+        return side
+    *prompt, response = side
+    return reward.scored_text(prompt, response["content"], "transcript", tokenizer)
 
 
 def score(network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pairs: list[Pair]) -> Tensor:
     """(2, pairs): the chosen, then the rejected."""
-    chosen = [text_of(tokenizer, pair.prompt, pair.chosen) for pair in pairs]
-    rejected = [text_of(tokenizer, pair.prompt, pair.rejected) for pair in pairs]
-    inputs = tokenizer(chosen + rejected, padding=True, return_tensors="pt").to(network.device)
-    return network(**inputs).logits.view(2, len(pairs))
+    texts = [text_of(side, tokenizer) for pair in pairs for side in pair_data.sides(pair)]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt").to(network.device)
+    return network(**inputs).logits.view(len(pairs), 2).T
 
 
 def fit(
@@ -59,34 +73,30 @@ def rescale(network: nn.Module, scores: Tensor) -> None:
     head = head_of(network)
     factor = SPREAD / scores.std().clamp(min=1e-3)
     head.weight.data *= factor
-    if head.bias is not None:
-        head.bias.data = factor * (head.bias - scores.mean())
+    head.bias.data = factor * (head.bias - scores.mean())
 
 
 # The method ends here. The rest is the command line.
 
-import pair_flags
-
-import model
-import reward
-from run.errors import command_line
-from run.files import new_folder
-from run.sources import Sources
-
-parser = pair_flags.make_parser(__doc__, out="a new folder, for --reward-model of train.py")
+parser = pair_flags.make_parser(__doc__, out="a new folder, for --reward-model of train.py", minibatch_size=16)
+parser.add_argument("--lr", type=float, default=5e-5, help="learning rate; default: %(default)s")
 parser.add_argument("--encoder", default="distilbert/distilbert-base-uncased", help="default: %(default)s")
 
 
 def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
-    pairs = pair_flags.start(args)
+    training, held_out = pair_flags.start(args)
     network, tokenizer = Sources().load("encoder", args.encoder, lambda name: load_encoder(name, ["reward"]))
+    if head_of(network).bias is None:
+        raise Refusal(f"--encoder {args.encoder} has no bias by which to centre its scores: choose one like BERT")
     network.to(model.best_device())
-
-    def encode(prompt: Text, response: Text) -> list[int]:
-        return tokenizer.encode(text_of(tokenizer, prompt, response), verbose=False)
-
-    training, held_out = pair_flags.choose(pairs, encode, tokenizer, limit=reward.length_limit(network, tokenizer))
+    training, held_out = pair_flags.usable(
+        training,
+        held_out,
+        render=partial(text_of, tokenizer=tokenizer),
+        encode=partial(tokenizer.encode, verbose=False),
+        limit=reward.length_limit(network, tokenizer),
+    )
     with new_folder(args.out) as folder:
         fit(network, tokenizer, pair_data.in_epochs(training, args.epochs), lr=args.lr, size=args.minibatch_size)
         network.requires_grad_(False)

@@ -85,7 +85,7 @@ parser.add_argument("--learned", required=True, help="the reward model that exam
 parser.add_argument("--out", type=Path, default="frontier.png", help="default: %(default)s")
 for name in ("--model", "--reward-model", "--data"):
     parser.add_argument(name, help="as in train.py")
-parser.add_argument("--steps", type=int, default=28, help="of PPO. The default makes as many updates as DPO")
+parser.add_argument("--steps", type=int, default=28, help="of PPO; default: %(default)s")
 parser.add_argument("--seed", type=int, default=0)
 
 
@@ -96,7 +96,7 @@ def main() -> None:
     asked = train.Settings(preset="plain", model=args.model, reward_model=args.reward_model, data=args.data)
     start, _ = train.load(replace(asked, steps=args.steps, seed=args.seed))
     judge = Sources().load("learned", args.learned, lambda name: Judge(start, name))
-    pairs, _ = pair_data.split(pair_data.read(str(args.pairs)))
+    pairs = [pair for pair in pair_data.split(pair_data.read(str(args.pairs)))[0] if not pair.fault]
     curves: dict[str, dict[Any, tuple[float, float]]] = {}
 
     untrained, _ = judge.sample(start.reference, max(BEST_OF))
@@ -116,10 +116,20 @@ def main() -> None:
             curve[kl_coef] = judge.point(f"PPO on {words}, {kl_coef}", trainer.policy)
 
     curve = curves["DPO"] = {}
+    defaults = dpo.parser.parse_args(["--pairs=unused", "--out=unused"])
     for beta in STRENGTHS:
-        policy = model.Policy(model.load_lm(str(start.s.model))[0], critic=False).to(start.device)
+        lm, _ = model.load_lm(str(start.s.model))
+        policy = model.Policy(lm, lora_rank=defaults.lora_rank, critic=False, bf16=start.policy.bf16).to(start.device)
         shuffled = [pairs[i] for i in torch.randperm(len(pairs))]
-        dpo.fit(policy, start.tokenizer, shuffled, beta=beta, lr=dpo.parser.get_default("lr"), size=16)
+        dpo.fit(
+            policy,
+            start.tokenizer,
+            shuffled,
+            beta=beta,
+            supervised_weight=0,  # so that beta alone sets the KL
+            lr=dpo.default_lr(defaults.lora_rank),
+            size=defaults.minibatch_size,
+        )
         curve[beta] = judge.point(f"DPO, {beta}", policy)
     draw(curves, args.out)
 

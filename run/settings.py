@@ -125,7 +125,7 @@ class Settings:
     task_weights: tuple[float, ...] | None = rewards(None, "a factor on each task's policy loss, with commas", least=0)
 
     batch_size: int = update(64, "episodes per step, in total over all processes", least=1)
-    minibatch_size: int = update(16, "episodes per gradient step; lower it to save memory", least=1)
+    minibatch_size: int = update(8, "episodes per gradient step; lower it to save memory", least=1)
     ppo_epochs: int = update(1, "passes over each batch", least=1)
     lora_rank: int = update(16, "rank of the adapters that learn; 0 trains the blocks' own weights", least=0, most=4096)
     lr: float | None = update(None, "the policy's learning rate (default: it follows --lora-rank)", least=0, most=1)
@@ -180,7 +180,7 @@ def settle(s: Settings, *, own_task: bool, chat_model: bool) -> Settings:
     chat = default("chat", experiment=False, own=chat_model and no_control)
     default("stop_at_eos", experiment=False, own=True)
     default("response_tokens", experiment=20, own=64 if chat else 20)
-    default("kl_coef", experiment=0.25, own=None)  # see `settle_scale`
+    default("kl_coef", experiment=0.21, own=None)  # see `settle_scale`
     every = default("score_every", experiment=0 if s.algo == "grpo" else 2, own=0)
 
     lam = {1: 0.3, 2: 0.5}.get(every, 0.8)  # the rarer the score, the further back it must reach
@@ -188,7 +188,7 @@ def settle(s: Settings, *, own_task: bool, chat_model: bool) -> Settings:
     if s.recall_weight is None:
         values["recall_weight"] = 0.0 if every else 0.2  # shaping teaches the controls without its help
     if s.lr is None:
-        values["lr"] = 6e-3 / s.lora_rank**0.5 if s.lora_rank else 1e-4
+        values["lr"] = 4e-3 / s.lora_rank**0.5 if s.lora_rank else 1e-4
     return Settings(**values)
 
 

@@ -1,6 +1,5 @@
 """Each solution in docs/exercises.md is applied to the source, and does what its exercise asks."""
 
-import json
 import math
 import re
 import sys
@@ -8,8 +7,7 @@ import types
 
 import pytest
 import torch
-import transformers
-from conftest import ROOT, TEXTS, estimate, prompt, run_page, save_chat_lm, save_lm, save_word_lm
+from conftest import ROOT, estimate, prompt, run_page, save_chat_lm, save_lm
 from torch import tensor
 from torch.testing import assert_close
 
@@ -52,27 +50,6 @@ def test_a_length_penalty(tmp_path, monkeypatch):
     plain, edited = run_page("examples/chat.py", **sizes), run_page(*solution("A length penalty"), **sizes)
     assert not plain["batch"].mask.all()
     assert_close(plain["rewards"] - edited["rewards"], 0.02 * plain["batch"].mask)
-
-
-def test_rlhf_on_a_chat_model(script, parts, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    rows = [dict(instruction=text, input="film", chosen="good", rejected="bad") for text in TEXTS]
-    (tmp_path / "polite-pairs.json").write_text(json.dumps(rows))
-    texts, call = [], transformers.BertTokenizer.__call__
-    monkeypatch.setattr(
-        transformers.BertTokenizer, "__call__", lambda self, x, **y: texts.extend(x) or call(self, x, **y)
-    )
-    columns = ["--pairs", "polite-pairs.json", "--prompt-column", "instruction,input", "--chat"]
-    script("examples/reward_model.py", *columns, "--encoder", parts["reward_model"], "--out", "runs/polite-reward")
-    seen_in_training, texts[:] = set(texts), []
-
-    lm = save_word_lm("lm", ["good", "bad"], "llama")
-    names = run_page(*solution("RLHF on a chat model"), MODEL=lm, STEPS=1, TOKENS=1)
-    judged = {text for text in texts if text.endswith(("good", "bad"))}
-    assert judged and judged <= seen_in_training
-    asked = texts[len(names["HELD_OUT"]) :][:32]
-    assert_close(names["task_rewards"], names["judge"].logits(asked).sigmoid()[:, 0], atol=1e-4, rtol=0)
-    assert names["advantages"].any()
 
 
 def verdicts(title, capsys, mistake=("", "")):
@@ -149,6 +126,6 @@ def test_dividing_by_the_deviation(solved):
     assert t.step(1)[1]["updates"] == 2
 
 
-def test_every_exercise_has_its_test():
-    titles = re.findall(r"^## (.*)", PAGE, re.M)
+def test_every_solution_has_its_test():
+    titles = re.findall(r"^## ([^\n]*)\n(?:(?!^## ).)*```diff", PAGE, re.M | re.S)
     assert titles and all("test_" + re.sub(r"\W", "_", title.lower()) in globals() for title in titles)

@@ -160,6 +160,8 @@ def test_the_notebook(gpu, parts):
 )
 def test_a_script(gpu, script, parts, finished, t5, tmp_path, command):
     (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"{text},{int('good' in text)}\n" for text in TEXTS))
-    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps(dict(prompt=x, chosen=" good", rejected="")) for x in TEXTS))
+    (tmp_path / "a.jsonl").write_text(
+        "\n".join(json.dumps(dict(prompt=x, chosen=" good", rejected=" bad")) for x in TEXTS)
+    )
     with gpu():
         script(*(word.format(finished=finished, t5=t5, **parts) for word in command.split()))

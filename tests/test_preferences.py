@@ -2,7 +2,6 @@
 
 import json
 import math
-import random
 import re
 import runpy
 import shutil
@@ -11,7 +10,18 @@ import pair_data
 import pytest
 import torch
 import transformers
-from conftest import END, ROOT, TEXTS, read_json, read_lines, run_page, save_classifier, save_lm, save_word_lm
+from conftest import (
+    END,
+    ROOT,
+    TEMPLATE,
+    TEXTS,
+    read_json,
+    read_lines,
+    save_classifier,
+    save_lm,
+    save_template_lm,
+    save_word_lm,
+)
 from torch import tensor
 
 import model
@@ -32,8 +42,9 @@ def save(path, rows):
 
 
 @pytest.fixture
-def fit(script, parts, tmp_path):
+def fit(script, parts, tmp_path, monkeypatch):
     """fit("dpo", rows) runs an example on these pairs, into tmp_path / "out"."""
+    monkeypatch.setattr(model, "has_bf16", lambda device: False)
     encoder = save_classifier(tmp_path / "encoder", head=False)
     transformers.AutoConfig.from_pretrained(encoder, initializer_range=0.02).save_pretrained(encoder)
     models = {
@@ -74,7 +85,7 @@ def test_dpo_learns_a_planted_preference_and_saves_a_plain_model(fit, parts, tmp
     fit("dpo", PLANTED, "--lr", 3e-3, "--reward-model", parts["reward_model"])
     *_, sentiment, log_ratios, agreement = capsys.readouterr().out.splitlines()
     assert re.fullmatch(r"positive: \d+% -> \d+%", sentiment) and agreement.startswith("held-out agreement: 100% of")
-    _, held_out = pair_data.split([pair_data.Pair(**row) for row in PLANTED])
+    _, held_out = pair_data.split(pair_data.read(str(tmp_path / "pairs.jsonl")))
     before, after = (model.load_lm(str(x)) for x in (parts["model"], tmp_path / "out"))
     before, after = (dpo["response_logprobs"](model.Policy(lm), its, held_out) for lm, its in (before, after))
     assert log_ratios.endswith("chosen {:+.2f}, rejected {:+.2f}".format(*(after - before).mean(1)))
@@ -124,18 +135,30 @@ def test_a_chat_model_trains_through_its_template_and_stops_where_it_did(fit, tm
     rows = [dict(question=f"Why {i}", chosen="so", rejected="no") for i in range(20)]
     fit("dpo", rows, "--model", lm, "--chat", "--prompt-column", "question")
     printed = capsys.readouterr().out
-    assert re.search(r"chosen  'Why \d+ so'\n +rejected  'Why \d+ no'", printed)
-    assert len(re.findall(r"^  'User: Why \d+' -> ", printed, re.M)) == 2 * 3  # held-out answers, before and after
+    assert re.search(r"chosen  'Why \d+ so '\n +rejected  'Why \d+ no '", printed)
+    assert len(re.findall(r"^  'Why \d+' -> ", printed, re.M)) == 2 * 4  # held-out answers, before and after
     saved = read_json(tmp_path / "out/generation_config.json")
     assert saved["eos_token_id"] == [0, 4] and saved["max_new_tokens"] == 256
 
 
-def test_no_prompt_is_on_both_sides():
-    rows = [pair_data.Pair(space + text, "a", "b") for text in TEXTS for space in ("", " ", "")]
-    training, held_out = pair_data.split(rows)
-    assert len(training) + len(held_out) == len(rows) and held_out
-    assert not {pair.prompt.strip() for pair in training} & {pair.prompt.strip() for pair in held_out}
-    assert set(pair_data.split(random.sample(rows, len(rows)))[1]) == set(held_out)
+@pytest.mark.parametrize("chat", [[], ["--chat"]])
+def test_all_three_scripts_hold_out_the_same_questions_whatever_is_skipped_or_sampled(
+    fit, parts, tmp_path, monkeypatch, chat
+):
+    held, split = [], pair_data.split
+    monkeypatch.setattr(pair_data, "split", lambda pairs: held.append(split(pairs)[1]) or split(pairs))
+    rows = [row | dict(system="Be good.") if chat else row for row in PLANTED[:60]]
+    rows += [row | dict(prompt=row["prompt"].strip()) for row in rows[:9]]
+    rows += [row | dict(chosen="") for row in PLANTED[60:80]] + [PLANTED[0] | dict(prompt="")]
+    lm = save_template_lm(tmp_path / "lm") if chat else parts["model"]
+    fit("dpo", rows, *chat, "--model", lm, "--max-pairs", 5, "--seed", 3)
+    shutil.rmtree(tmp_path / "out")
+    fit("reward_model", rows, *chat)
+    pieces = dict(model=lm, reward_model=tmp_path / "out", data=tmp_path / "pairs.jsonl", text_column="prompt")
+    t = train.load(train.Settings(**pieces, batch_size=2, response_tokens=2))[0]
+    questions = {prompt.question for prompt in t.held_out}
+    assert [{pair.question for pair in pairs} for pairs in held] == [questions] * 2 and len(questions) > 3
+    assert not questions & {prompt.question for prompt in t.prompts}
 
 
 @pytest.mark.parametrize("name", ["reward_model", "dpo"])
@@ -144,7 +167,7 @@ def test_no_prompt_is_on_both_sides():
     [
         (dict(prompt="a", chosen="b"), "no column 'rejected'"),
         (dict(prompt="a", chosen=["b"], rejected="c"), "role and content"),
-        (dict(prompt=True, chosen="b", rejected="c"), "not a string"),
+        (dict(prompt=True, chosen="b", rejected="c"), "not text"),
         (dict(prompt="\ud83d", chosen="b", rejected="c"), "UTF-8"),
         ("{", "JSON"),
     ],
@@ -169,7 +192,8 @@ def test_pairs_are_ranked_by_the_classifier_and_spare_the_held_out_prompts(scrip
     script("examples/pairs.py", *pieces, "--count", 60, "--out", tmp_path / "pairs.jsonl")
     rows, t = read_lines(tmp_path / "pairs.jsonl"), trainer()
     chosen, rejected = (t.scorer.logits([x["prompt"] + x[key] for x in rows])[:, 1] for key in ("chosen", "rejected"))
-    assert len(rows) > 50 and (chosen > rejected - 0.1).all() and (chosen - rejected).mean() > 0.3
+    assert not any(pair_data.lacks_space(*row.values()) for row in rows)
+    assert len(rows) > 40 and (chosen > rejected - 0.1).all() and (chosen - rejected).mean() > 0.3
     assert not {row["prompt"] for row in rows} & {prompt.question for prompt in t.held_out}
     with pytest.raises(SystemExit, match="is taken"):
         script("examples/pairs.py", *pieces, "--out", tmp_path / "pairs.jsonl")
@@ -183,11 +207,11 @@ def test_dpo_measures_its_margins_from_the_untrained_model(fit, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["reward_model", "dpo"])
-def test_held_out_pairs_are_never_trained_on(fit, monkeypatch, name):
+def test_held_out_pairs_are_never_trained_on(fit, tmp_path, monkeypatch, name):
     counts, logsigmoid = [], torch.nn.functional.logsigmoid
     monkeypatch.setattr(torch.nn.functional, "logsigmoid", lambda x: counts.append(len(x)) or logsigmoid(x))
     fit(name, PLANTED[:40])
-    assert sum(counts) == len(pair_data.split([pair_data.Pair(**row) for row in PLANTED[:40]])[0]) < 40
+    assert sum(counts) == len(pair_data.split(pair_data.read(str(tmp_path / "pairs.jsonl")))[0]) < 40
 
 
 @pytest.mark.parametrize("name", ["reward_model", "dpo"])
@@ -196,9 +220,9 @@ def test_pairs_that_cannot_teach_are_skipped_and_counted_or_refused_if_most(fit,
     with pytest.raises(SystemExit, match="21 of 41 pairs skipped .21 too long"):
         fit(name, PLANTED[:20] + [long] * 21)
     with pytest.raises(SystemExit, match="5 of 5 pairs skipped .5 with sides that tokenize alike"):
-        fit(name, [alike] * 5)
+        fit(name, [alike | dict(prompt=text) for text in TEXTS[:5]])
     fit(name, PLANTED[:20] + [long] * 2 + [alike] * 30 + [PLANTED[0] | dict(chosen=None)])
-    reasons = r"2 too long .*, 30 with sides that tokenize alike, 1 without a prompt or a response"
+    reasons = r"30 with sides that tokenize alike, 2 too long .*, 1 without a prompt or a response"
     assert re.search(rf"33 of 53 pairs skipped \({reasons}\)", capsys.readouterr().out)
 
 
@@ -216,32 +240,72 @@ def test_a_seeded_sample_is_trained_on_for_some_epochs(fit, tmp_path, monkeypatc
         fit(name, PLANTED, "--max-pairs", 9, "--epochs", 3, "--seed", seed)
         shown.append(capsys.readouterr().out)
     assert shown[0] == shown[1] and shown[0].splitlines()[2] != shown[2].splitlines()[2]
-    assert "of 9 pairs skipped. Training on 7, and holding out 2" in shown[0] and sum(counts) == 3 * 3 * 7
+    assert "Training on 9, and" in shown[0] and sum(counts) == 3 * 3 * 9
 
 
-def test_a_decoder_with_a_pad_token_in_its_tokenizer_alone_becomes_a_reward_model(fit, tmp_path):
+def test_a_decoder_whose_scores_cannot_be_centred_is_refused(fit, tmp_path):
     decoder = save_lm(tmp_path / "decoder", "llama")
-    transformers.AutoTokenizer.from_pretrained(decoder, pad_token=END, padding_side="left").save_pretrained(decoder)
-    fit("reward_model", PLANTED, "--encoder", decoder, "--lr", 3e-3)
-    good, bad = reward.Classifier(str(tmp_path / "out")).logits([" My cast was good", " My cast was dull film"])
-    assert good > bad
+    transformers.AutoTokenizer.from_pretrained(decoder, pad_token=END).save_pretrained(decoder)
+    with pytest.raises(SystemExit, match="no bias"):
+        fit("reward_model", PLANTED, "--encoder", decoder)
 
 
 @pytest.mark.parametrize("name", ["reward_model", "dpo"])
-def test_above_its_line_a_script_needs_only_the_stage_files_and_pair_data(name):
-    source = (ROOT / f"examples/{name}.py").read_text("utf-8").partition("# The method ends here")[0]
-    source += (ROOT / "examples/pair_data.py").read_text("utf-8")
-    ours = {"run", *(path.stem for pattern in ("*.py", "examples/*.py") for path in ROOT.glob(pattern))}
-    assert ours & set(re.findall(r"^\s*(?:import|from) (\w+)", source, re.M)) <= {
-        "data",
-        "model",
-        "pair_data",
-        "encoder",
-    }
-    assert callable(run_page(f"examples/{name}.py", source)["fit"])
+def test_the_method_needs_only_the_files_that_its_first_lines_name(name):
+    source = (ROOT / f"examples/{name}.py").read_text("utf-8")
+    named = re.findall(r"(\w+)\.py", re.search("To copy the method.*", source)[0])
+    method = source[source.index("\ndef ") : source.index("# The method ends here")]
+    used = set(re.findall(r"(?<![\w.])(pair_data|pair_flags|data|model|reward|Sources|Refusal)\.[a-zA-Z]", method))
+    assert used and used <= set(named)
 
 
-def test_a_pair_is_the_best_and_the_worst_of_its_samples(trainer):
+def test_dpo_trains_adapters_and_the_supervised_term_holds_the_chosen_side_up(fit, tmp_path, capsys):
+    chosen = []
+    for weight in (0, 1):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        fit("dpo", PLANTED[:100], "--lr", 3e-3, "--supervised-weight", weight)
+        chosen.append(float(re.search(r"chosen (\S+),", capsys.readouterr().out)[1]))
+    assert chosen[1] > chosen[0] + 0.1
+    assert model.load_lm(str(tmp_path / "out"))[0].transformer.ln_f.weight.eq(1).all()  # no adapter reaches it
+
+
+def test_dpo_keeps_the_models_sampling_settings(fit, tmp_path):
+    lm = save_lm(tmp_path / "lm")
+    transformers.GenerationConfig(do_sample=True, temperature=0.6, top_p=0.8).save_pretrained(lm)
+    fit("dpo", PLANTED[:20], "--model", lm)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").generation_config
+    assert (saved.do_sample, saved.temperature, saved.top_p, saved.max_new_tokens) == (True, 0.6, 0.8, 256)
+
+
+@pytest.mark.parametrize("name", ["reward_model", "dpo"])
+def test_a_part_of_a_message_that_the_model_would_not_see_is_skipped_and_counted(fit, tmp_path, capsys, name):
+    def row(text, **extra):
+        answers = [[dict(role="assistant", content=word, **extra)] for word in ("good", "bad")]
+        return dict(prompt=[dict(role="user", content=text)], chosen=answers[0], rejected=answers[1])
+
+    template = TEMPLATE.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
+    flags = ["--model", save_template_lm(tmp_path / "lm", template)] if name == "dpo" else []
+    rows = [row("My", reasoning_content="dull"), *map(row, TEXTS), row("The", tool_calls=[dict(name="film")])]
+    fit(name, rows, *flags)
+    printed = capsys.readouterr().out
+    assert "1 of which the model wouldn't see the assistant's tool_calls" in printed
+    assert ("1 of which the model wouldn't see the assistant's reasoning_content" in printed) == (name != "dpo")
+
+
+@pytest.mark.parametrize("name", ["reward_model", "dpo"])
+def test_a_huge_cell_is_skipped_untokenized_and_a_huge_file_refused_unread(fit, monkeypatch, capsys, name):
+    lengths, kind = [], transformers.PreTrainedTokenizerBase
+    encode = kind.encode
+    monkeypatch.setattr(kind, "encode", lambda self, x, **y: lengths.append(len(x)) or encode(self, x, **y))
+    fit(name, [*PLANTED[:20], PLANTED[0] | dict(chosen=" film" * 10**4)])
+    assert "1 too long" in capsys.readouterr().out and 0 < max(lengths) < 100
+    monkeypatch.setattr("data.MAX_BYTES", 10)
+    with pytest.raises(SystemExit, match="the limit for a file"):
+        fit(name, ["not JSON, which would show if it were read"])
+
+
+def test_a_pair_is_the_best_and_the_worst_of_its_samples(trainer, monkeypatch):
     t, seen = trainer(), []
     t.scorer = lambda prompts, completions, tasks: seen.extend(completions) or (tensor([1, 2, 0]), None)
-    assert [pair[1:] for pair in pairs["make_pairs"](t, 1)] == [(seen[1], seen[2])]
+    monkeypatch.setitem(pairs["make_pairs"].__globals__, "lacks_space", lambda *texts: False)
+    assert [pair[1:3] for pair in pairs["make_pairs"](t, 1)] == [(seen[1], seen[2])]
