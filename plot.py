@@ -6,6 +6,7 @@ python plot.py RUN RUN ...    compares the runs in compare.png
 
 import argparse
 import json
+import math
 import sys
 import textwrap
 from pathlib import Path
@@ -19,6 +20,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 
 Rows = list[dict[str, Any]]
@@ -33,6 +35,8 @@ STYLE: Any = {
     "legend.frameon": False,
     "savefig.dpi": 130,
 }
+CURVES = """reward kl objective entropy response_length clip_fraction grad_norm policy_loss value_loss
+explained_variance recall_loss kl_coef""".split()
 # What config.json holds beside the settings that shape a run.
 INCIDENTAL = {"seed", "out", "resume", "save_every", "preset", "replacements", "versions", "hardware"}
 INCIDENTAL |= {"prompts_sha256", "weights_sha256", "reward_scale"}
@@ -66,20 +70,26 @@ def rewards_figure(samples: Rows) -> Figure:
 
 @matplotlib.rc_context(STYLE)
 def training_figure(metrics: Rows) -> Figure:
-    """Reward, KL and the objective for each task, and the losses, step by step."""
-    figure = Figure(figsize=(11, 8))
-    spare = "recall_loss" if np.isfinite(column(metrics, "recall_loss")).any() else "grad_norm"
-    names = f"reward kl objective policy_loss value_loss {spare} entropy clip_fraction explained_variance".split()
+    """Reward, KL and the objective for each task, and then whatever else has changed, step by step."""
+    tasks = tasks_of(metrics)
+    panels = {}
+    for name in CURVES:
+        by_task = {task: column(metrics, f"{name}/{task}") for task in tasks if f"{name}/{task}" in metrics[-1]}
+        curves = by_task or {"": column(metrics, name)}
+        known = np.concatenate([curve[np.isfinite(curve)] for curve in curves.values()])
+        if len(known) and (np.ptp(known) > 0 or len(metrics) == 1):
+            panels[name] = curves
+
+    rows = max(1, math.ceil(len(panels) / 3))
+    figure = Figure(figsize=(11, 0.5 + 2.5 * rows))
     episodes, marker = column(metrics, "episodes"), "." if len(metrics) < 10 else ""
-    for name, panel in zip(names, figure.subplots(3, 3, sharex=True).flat, strict=True):
-        tasks = [task for task in tasks_of(metrics) if f"{name}/{task}" in metrics[-1]]
-        for i, task in enumerate(tasks):
-            panel.plot(episodes, column(metrics, f"{name}/{task}"), color=colour(task, i), marker=marker)
-        if not tasks:
-            panel.plot(episodes, column(metrics, name), color="#35507a", marker=marker)
-        panel.set_title("KL" if name == "kl" else name.replace("_", " "))
-    tasks = [printable(task) for task in tasks_of(metrics)]
-    figure.legend(figure.axes[0].lines, tasks, loc="outside upper center", ncols=6)
+    for number, (name, curves) in enumerate(panels.items(), 1):
+        panel = figure.add_subplot(rows, 3, number, title="KL" if name == "kl" else name.replace("_", " "))
+        for i, (task, curve) in enumerate(curves.items()):
+            panel.plot(episodes, curve, color=colour(task, i) if task else "#35507a", marker=marker)
+    if len(tasks) > 1:
+        lines = [Line2D([], [], color=colour(task, i)) for i, task in enumerate(tasks)]
+        figure.legend(lines, [printable(task) for task in tasks], loc="outside upper center", ncols=6)
     figure.supxlabel("episodes", fontsize=11)
     return figure
 

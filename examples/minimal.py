@@ -63,11 +63,17 @@ def score(tokens: Tensor) -> Tensor:
     return classifier(**inputs).logits[:, 1]
 
 
+def token_logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Each response token's log-probability, (batch, response). `logits` are those of all tokens but the last."""
+    next_tokens = tokens[:, 1:]  # the shift by one: position t predicts token t + 1
+    distributions = logits[:, -TOKENS:].log_softmax(2)  # (batch, response, vocabulary)
+    return distributions.gather(2, next_tokens[:, -TOKENS:, None]).squeeze(2)
+
+
 def evaluate(lm: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor]:
     """Each response token's log-probability, and the reward expected before it was chosen: (batch, response)."""
-    output = lm(tokens[:, :-1], output_hidden_states=True)  # position t predicts token t + 1
-    distributions = output.logits[:, -TOKENS:].log_softmax(2)  # (batch, response, vocabulary)
-    logprobs = distributions.gather(2, tokens[:, -TOKENS:, None]).squeeze(2)
+    output = lm(tokens[:, :-1], output_hidden_states=True)  # nothing is predicted from the last token
+    logprobs = token_logprobs(output.logits, tokens)
     states = output.hidden_states[-1][:, -TOKENS:].detach()  # so that the value loss can't disturb the policy
     states = states.tanh()  # which tames a few huge dimensions of GPT-2
     counts = torch.arange(1, TOKENS + 1, device=device)[:, None]

@@ -1,6 +1,7 @@
 """What the user sees: what a run is made of, the progress bar, samples, and the final table."""
 
 import math
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from run.errors import flag, opposite_flag
 from run.parallel import processes, rank
 
 SETTLED = "tasks no_control prompt_tokens chat stop_at_eos response_tokens kl_coef score_every lam lr".split()
+WIDTH = 80
+SHOWN_PROMPTS = 3
 
 
 def say(text: str) -> None:
@@ -54,34 +57,71 @@ def show_step(bar: tqdm, metrics: dict[str, float], *, samples: list[dict[str, A
     bar.update()
 
 
-def report(folder: Path, before: dict[str, Any], after: dict[str, Any], samples: list[dict[str, Any]]) -> None:
-    columns = dict(reward="+z.2f", hit_rate=".0%", kl="z.1f", objective="+z.2f", distinct_2=".2f", perplexity=".0f")
-    width = max(len("held out"), *map(len, after))
-    print(f"\n{'held out':<{width}}" + "".join(f"{name:>16}" for name in columns))
-    for task in after:
-        cells = []
-        for name, style in columns.items():
-            figures = [after[task].get(name)] if before is after else [before[task].get(name), after[task].get(name)]
-            known = all(x is not None and not math.isnan(x) for x in figures)
-            cells.append(" -> ".join(f"{x:{style}}" for x in figures) if known else "-")
-        print(f"{task:<{width}}" + "".join(f"{cell:>16}" for cell in cells))
-    print("\nThe best sample of each task:")
-    for task in after:
-        print(show(max((sample for sample in samples if sample["task"] == task), key=lambda x: x["reward"])))
-    for task in after:
-        variety = after[task]["distinct_2"]
-        if variety is not None and variety < max(0.1, (before[task]["distinct_2"] or 0) / 2):
+def show(sample: dict[str, Any]) -> str:
+    return printable(f"{sample['reward']:+6.2f} [{sample['task']}]{sample['prompt']}|{sample['response']}")
+
+
+def report(folder: Path, phases: dict[str, Any]) -> None:
+    """`phases` has the figures and samples of "before" and "after", or only of "after" if nothing was trained."""
+    show_samples(phases)
+    show_table(phases)
+    first, last = phases.get("before", phases["after"])["figures"], phases["after"]["figures"]
+    for task, figures in last.items():
+        variety = figures["distinct_2"]
+        if variety is not None and variety < max(0.1, (first[task]["distinct_2"] or 0) / 2):
             print(f"Warning: {task} shows collapse (distinct_2 {variety:.2f}). Read its samples; raise --kl-coef.")
-        empty = after[task]["empty_rate"]
-        if empty > 0.2:
-            print(f"Warning: {empty:.0%} of the {task} responses are empty. Check what the reward pays for no text.")
-        if after[task]["cut_off_rate"] > 0:
-            print(f"{after[task]['cut_off_rate']:.0%} of the {task} responses ran into the cap of --response-tokens.")
+        if figures["empty_rate"] > 0.2:
+            print(f"Warning: {figures['empty_rate']:.0%} of the {task} responses are empty. What does no text earn?")
+        if figures["cut_off_rate"] > 0:
+            print(f"{figures['cut_off_rate']:.0%} of the {task} responses ran into the cap of --response-tokens.")
     print(f"\nPictures in {folder}:", ", ".join(sorted(path.name for path in folder.glob("*.png"))) or "none")
     if (folder / "model").is_dir():
         print(f"Model: {folder / 'model'}")
 
 
-def show(sample: dict[str, Any]) -> str:
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in f"{sample['prompt']}|{sample['response']}")
-    return f"{sample['reward']:+6.2f} [{sample['task']}]{text}"
+def show_samples(phases: dict[str, Any]) -> None:
+    """The first held-out prompts, whose order is that of their hashes and owes nothing to their rewards."""
+    tasks = list(phases["after"]["figures"])
+    count = len(phases["after"]["samples"]) // len(tasks)  # each task has the same prompts, in the same order
+    for row in range(min(SHOWN_PROMPTS, count)):
+        print()
+        for number, task in enumerate(tasks):
+            samples = {name: phase["samples"][number * count + row] for name, phase in phases.items()}
+            control = f"[{task}]" if len(tasks) > 1 else ""
+            print(wrapped(control + samples["after"]["prompt"], ""))
+            for name, sample in samples.items():
+                print(wrapped(sample["response"].strip(" "), f"  {label(name, phases):<7}{sample['reward']:+6.2f}  "))
+
+
+def show_table(phases: dict[str, Any]) -> None:
+    titles = {"reward": "reward", "hit_rate": "hit rate", "kl": "KL", "objective": "objective"}
+    print(f"\n{'held out':<8}" + "".join(f"{title:>18}" for title in titles.values()))
+    for task, figures in phases["after"]["figures"].items():
+        print(wrapped(f"{task}: {figures['verdict']}" if "verdict" in figures else task, ""))
+        for name, phase in phases.items():
+            cells = [cell(phase["figures"][task], figure) for figure in titles]
+            print(f"  {label(name, phases):<6}" + "".join(f"{text:>18}" for text in cells))
+    print("Each figure is a mean ± its standard error. The verdict is on the reward.")
+
+
+def cell(figures: dict[str, Any], name: str) -> str:
+    mean, error = (math.nan if figures.get(key) is None else figures[key] for key in (name, f"{name}_se"))
+    if math.isnan(mean):
+        return "-"
+    ordinary = mean == 0 or 0.005 <= max(abs(mean), error) < 1000
+    style = {"hit_rate": ".0%", "kl": "z.1f"}.get(name, "z.2f" if ordinary else ".1e")
+    return f"{mean:{style}}" if math.isnan(error) else f"{mean:{style}} ± {error:{style.replace('1e', '0e')}}"
+
+
+def label(name: str, phases: dict[str, Any]) -> str:
+    return name if len(phases) > 1 else ""
+
+
+def wrapped(text: str, beginning: str) -> str:
+    indent = " " * len(beginning)
+    return textwrap.fill(printable(text), WIDTH, initial_indent=beginning, subsequent_indent=indent) or beginning
+
+
+def printable(text: str) -> str:
+    """With line breaks and terminal codes as escapes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

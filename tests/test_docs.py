@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 import transformers
-from conftest import ROOT, read_json, save_classifier, save_word_lm
+from conftest import ROOT, read_json, save_classifier, save_lm, save_word_lm
 
 import train
 from run.errors import flag, opposite_flag
@@ -71,6 +71,18 @@ def test_the_walkthrough_follows_an_episode(script, tmp_path, monkeypatch, capsy
     assert len(rows) == 16
     for logprob, reference, reward, value, advantage, returns, *_ in rows[:-1]:
         assert (reward, returns) == pytest.approx((0.3 * (reference - logprob), advantage + value), abs=0.02)
+
+
+def test_the_lessons_show_a_group_and_what_the_mask_changes(script, flags, tmp_path, capsys):
+    lm = save_lm(tmp_path, eos_token_id=list(range(200)))
+    script("experiments/lessons.py", *flags(model=lm, stop_at_eos=True, group_size=4, lam=0.5))
+    printed = capsys.readouterr().out
+    totals, advantages = torch.tensor(
+        [list(map(float, x)) for x in re.findall(r"total (\S+)  advantage (\S+)", printed)]
+    ).T
+    assert len(totals) == 4 and (totals - totals.mean()).tolist() == pytest.approx(advantages.tolist(), abs=0.02)
+    masked, unmasked = (list(map(float, x.split())) for x in re.findall(r"reward with(?:out| the mask) (.*)", printed))
+    assert masked[-1] == 0 != unmasked[-1] == pytest.approx(sum(masked), abs=0.02)
 
 
 @pytest.mark.slow

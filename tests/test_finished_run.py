@@ -24,7 +24,7 @@ def test_zero_steps_reproduce_a_runs_final_figures(finished, flags, parts, tmp_p
     assert read_lines(tmp_path / "samples.jsonl")[21:] == read_lines(finished / "samples.jsonl")[21:]
     assert after["positive"]["kl"] != 0 and not (tmp_path / "model").exists()
     table = capsys.readouterr().out.partition("held out ")[2].partition("\n\n")[0]
-    assert f"{after['positive']['reward']:+.2f}" in table and "->" not in table
+    assert f"{after['positive']['reward']:.2f}" in table and "before" not in table and "noise" not in table
     (tmp_path / "rewards.png").unlink()
     monkeypatch.setattr("sys.argv", ["plot.py", str(tmp_path)])
     plot.main()
@@ -39,10 +39,11 @@ def test_a_second_opinion(finished, flags, tmp_path, no_pictures):
 
 
 def test_training_on_keeps_measuring_from_the_original(finished, trainer, parts):
-    further = trainer(model=finished / "model", reference=parts["model"])
+    further = trainer(model=finished / "model")
+    afresh = trainer(model=finished / "model", reference=finished / "model")
     batch = further.step(1)[0]
     torch.testing.assert_close(batch.ref_logprobs, trainer().reference(batch.queries, batch.responses)[0])
-    assert batch.kl.abs().mean() > 0.01 > trainer(model=finished / "model").step(1)[0].kl.abs().mean()
+    assert batch.kl.abs().mean() > 0.01 > afresh.step(1)[0].kl.abs().mean()
 
 
 def test_naming_the_model_as_its_own_reference_changes_nothing(trainer, parts):

@@ -38,15 +38,15 @@ def test_any_token_is_drawn_as_text_in_the_colour_of_its_advantage():
 
 
 def test_any_task_name_is_drawn_as_text():
-    metrics = [{"episodes": 1, "kl": 0, "reward/_$\\x$": 1}]
+    metrics = [{"episodes": 1, "kl": 0, "reward/_$\\x$": 1, "reward/b": 0}]
     assert "_$\\x$" in texts_of(plot.training_figure(metrics))
     assert "[_$\\x$]" in texts_of(plot.compare_figure([({}, metrics)]))
 
 
-def test_no_panel_is_left_empty_for_a_recall_loss_that_is_off():
-    for recall_loss, title in ((0.5, "recall loss"), (None, "grad norm")):
-        figure = plot.training_figure([{"episodes": 1, "reward/a": 0, "recall_loss": recall_loss, "grad_norm": 2}])
-        assert figure.axes[5].get_title() == title
+def test_reward_kl_and_the_objective_lead_and_no_panel_is_empty_or_constant():
+    steps = [{"episodes": n, "grad_norm": n, "reward/a": n, "kl/a": n, "objective/a": -n} for n in (1, 2)]
+    figure = plot.training_figure([step | dict(recall_loss=0.0, value_loss=None, response_length=20) for step in steps])
+    assert [panel.get_title() for panel in figure.axes] == ["reward", "KL", "objective", "grad norm"]
 
 
 def test_seeds_become_a_band_and_the_legend_names_what_differs():

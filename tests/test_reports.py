@@ -2,12 +2,14 @@
 
 import io
 import math
+import random
 import re
 
 import pytest
-from conftest import estimate, paper_batch, prompt, save_lm
+from conftest import estimate, paper_batch, prompt, read_json, read_lines, save_lm
 from torch import tensor
 
+import reward
 import train
 from run.console import say, show
 from run.errors import command_line
@@ -60,6 +62,7 @@ def test_held_out_figures(trainer, monkeypatch):
     expected = dict(
         reward=3, reward_se=1, hit_rate=0.5, kl=2.5, distinct_2=4 / 5, perplexity=math.exp(19 / 7), empty_rate=0
     )
+    expected |= dict(hit_rate_se=0.5, kl_se=0.5, objective_se=0.75)
     expected["cut_off_rate"] = math.nan
     expected["objective"] = 3 - 0.5 * 2.5
     assert train.evaluate(t)["figures"]["positive"] == pytest.approx(expected, nan_ok=True)
@@ -119,3 +122,45 @@ def test_a_sample_that_the_terminal_cannot_show_does_not_end_the_run(monkeypatch
 def test_the_start_shows_a_whole_query(flags, tmp_path, capsys, no_pictures):
     train.main(flags(out=tmp_path, steps=0, preset="plain", prompt_tokens=200))
     assert re.search(r"^a query   ' \w+ \w+ was \w+'$", capsys.readouterr().out, re.M)
+
+
+@pytest.mark.parametrize("prompts", [2, 7, 30, 200])
+@pytest.mark.parametrize(
+    "draw",
+    [lambda r: r.gauss(0, 1), lambda r: r.random() < 0.15, lambda r: r.paretovariate(1.1)],
+    ids=["normal", "0 or 1", "heavy tail"],
+)
+def test_an_unchanged_model_is_seldom_called_learned(prompts, draw):
+    r = random.Random(0)
+    verdicts = [reward.verdict(*([draw(r) for _ in range(prompts)] for _ in range(2))) for _ in range(1000)]
+    assert verdicts.count("learned") <= 50 and verdicts.count("worse") <= 50
+
+
+def test_a_real_change_gets_its_verdict_even_among_prompts_that_differ_far_more():
+    r = random.Random(0)
+    before = [100 * prompt + r.gauss(0, 1) for prompt in range(200)]
+    after = [100 * prompt + r.gauss(0.5, 1) for prompt in range(200)]
+    assert (reward.verdict(before, after), reward.verdict(after, before)) == ("learned", "worse")
+    assert reward.verdict(before, before) == "no change beyond noise"
+
+
+@pytest.mark.parametrize("size", [1e-6, 1, 1e9])
+def test_the_end_shows_the_first_prompts_before_and_after_and_a_verdict_within_80_columns(
+    parts, tmp_path, capsys, no_pictures, size
+):
+    changes = {"up": 9, "flat": 0, "down, and with a long name": -9}
+
+    def pays(completions, tasks):
+        trained = (tmp_path / "checkpoint.pt").exists()
+        return [size * (len(text) + trained * changes[task]) for text, task in zip(completions, tasks, strict=True)]
+
+    train.train(train.Settings(**parts | dict(reward_model=None, reward=pays, tasks=list(changes), lr=0, out=tmp_path)))
+    ending = capsys.readouterr().out.partition("Measuring the trained model.")[2].partition("Pictures")[0]
+    ending = re.sub(r".*ran into the cap.*", "", ending)
+    assert max(map(len, ending.splitlines())) <= 80
+    after = read_json(tmp_path / "eval.json")["after"]
+    assert [figures["verdict"] for figures in after.values()] == ["learned", "no change beyond noise", "worse"]
+    assert all(f"\n{task}: {figures['verdict']}\n" in ending for task, figures in after.items())
+    first_prompts = [sample["prompt"] for sample in read_lines(tmp_path / "samples.jsonl")[:3]]
+    shown = re.findall(r"^\[(.*)\](.*)\n  before .*\n(?: {9}.*\n)*  after ", ending, re.M)
+    assert shown == [(task, text) for text in first_prompts for task in changes]

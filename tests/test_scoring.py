@@ -136,7 +136,8 @@ def test_collapse_is_measured_and_reported(capsys):
     healthy = dict(reward=1, hit_rate=1, kl=1, distinct_2=0.9, perplexity=9, empty_rate=0, cut_off_rate=0)
     samples = [dict(task="positive", prompt="", response=" good" * 20, reward=4)]
     for after, warned in ((healthy, False), (healthy | {"distinct_2": 1 / 19}, True)):
-        report(Path("run"), {"positive": healthy}, {"positive": after}, samples)
+        phases = {"before": healthy, "after": after}
+        report(Path("run"), {name: dict(figures={"positive": x}, samples=samples) for name, x in phases.items()})
         assert ("collapse" in capsys.readouterr().out) == warned
 
 

@@ -65,7 +65,7 @@ def test_two_processes_compute_the_gradient_of_one_and_skip_together(tmp_path, f
     assert_close(first, second, atol=0, rtol=0)
     assert_close(first, one, atol=1e-4, rtol=1e-3)
     assert [row["skipped"] for row in metrics_of(tmp_path / "b")] == [0, 2, 0]
-    assert two.stdout.count("The best sample") == 1
+    assert two.stdout.count("its standard error") == 1
 
 
 @linux
