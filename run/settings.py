@@ -180,7 +180,7 @@ def settle(s: Settings, *, own_task: bool, chat_model: bool) -> Settings:
     chat = default("chat", experiment=False, own=chat_model and no_control)
     default("stop_at_eos", experiment=False, own=True)
     default("response_tokens", experiment=20, own=64 if chat else 20)
-    default("kl_coef", experiment=0.21, own=None)  # see `settle_scale`
+    default("kl_coef", experiment=0.2, own=None)  # see `settle_scale`
     every = default("score_every", experiment=0 if s.algo == "grpo" else 2, own=0)
 
     lam = {1: 0.3, 2: 0.5}.get(every, 0.8)  # the rarer the score, the further back it must reach
