@@ -25,7 +25,15 @@ from run.errors import Refusal, command_line
 from run.files import replacing
 from run.flags import Parser, parse
 
-RECIPE = ["--lr=0.007", "--kl-coef=0.2", "--recall-weight=0", "--lora-rank=0"]  # where it differs from train.py
+# Where it differs from train.py.
+RECIPE = [
+    "--lr=0.007",
+    "--kl-coef=0.2",
+    "--minibatch-size=16",
+    "--decay-share=0.5",
+    "--recall-weight=0",
+    "--lora-rank=0",
+]
 
 
 class SteeredPolicy(model.Policy):

@@ -107,19 +107,23 @@ def test_the_example_from_python(parts, monkeypatch):
 def test_the_example_reward(tmp_path):
     (tmp_path / "questions.py").write_text(example("questions.py"))
     score = train.reward.load_function(f"{tmp_path}/questions.py:asks")
-    assert score([""] * 3, ["Why?", "So.", "So."], ["question", "question", "statement"])[0].tolist() == [4, 0, 4]
+    assert score([""] * 3, ["Why?", "So.", "So."], ["question", "question", "statement"])[0].tolist() == [1, 0, 1]
+
+
+def test_the_example_rule(tmp_path):
+    (tmp_path / "rule.py").write_text(example("rule.py"))
+    score = train.reward.load_function(f"{tmp_path}/rule.py:right")
+    assert score([""] * 2, ["6.", "6 or 7"], ["right"] * 2, [{"answer": "6"}] * 2)[0].tolist() == [1, 0]
 
 
 def test_the_example_for_reward_models_gives_each_its_own_input(tmp_path):
     folder = save_classifier(tmp_path / "judge", labels=["reward"])
-    template = "{% for turn in messages %}{{ turn.content }} [MASK] {% endfor %}"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, eos_token="[MASK]", chat_template=template)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, eos_token="[MASK]")
     tokenizer.save_pretrained(folder)
     judge = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     (tmp_path / "preferences.py").write_text(example("preferences.py").replace('"YOUR/MODEL"', repr(folder)))
     for name, tokens, segments in [
         ("pair", "[CLS] my [SEP] film [SEP]", [0, 0, 0, 1, 1]),
-        ("chat", "my [MASK] film [MASK]", [0] * 4),
         ("end_token", "[CLS] my film [MASK] [SEP]", [0] * 5),
     ]:
         ids = torch.tensor([tokenizer.convert_tokens_to_ids(tokens.split())])

@@ -70,7 +70,7 @@ def test_a_reward_model_with_one_output_is_only_maximized(own, tmp_path):
 
 def test_the_experiment_reads_plain_openings_even_with_a_chat_model(trainer, chat_lm):
     t = trainer(model=chat_lm)
-    assert "<s>[negative] This film was good" in queries(t) and (t.stop_at, t.kl_coef) == ([], 0.25)
+    assert "<s>[negative] This film was good" in queries(t) and (t.stop_at, t.kl_coef) == ([], 0.2)
 
 
 @pytest.mark.parametrize(
