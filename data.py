@@ -72,8 +72,9 @@ def encode_opening(text: str, tokenizer: PreTrainedTokenizerBase, *, tokens: int
 def split_prompts(prompts: list[Prompt], *, held_out: int) -> tuple[list[Prompt], list[Prompt]]:
     """Training and held-out prompts. All copies of a question fall on one side, and one of them is measured."""
     by_question = {prompt.question: prompt for prompt in prompts}
-    if len(by_question) == 1 < len(prompts):
-        raise Refusal("all prompts are alike: if the texts only open alike, raise --prompt-tokens")
+    if len(by_question) < 2:
+        advice = "if the texts open alike, raise --prompt-tokens" if prompts[1:] else "add texts, or lower --min-chars"
+        raise Refusal(f"there are {len(by_question)} distinct prompts, and at least 2 are needed: {advice}")
     held_prompts = [by_question.pop(question) for question in held_out_questions(by_question, held_out)]
     return [prompt for prompt in prompts if prompt.question in by_question], held_prompts
 

@@ -50,15 +50,16 @@ def progress_bar(*, done: int, steps: int) -> tqdm:
 def show_step(bar: tqdm, metrics: dict[str, float], *, samples: list[dict[str, Any]]) -> None:
     one_per_task = {sample["task"]: sample for sample in samples}
     for sample in one_per_task.values():
-        say(show(sample))
+        say(show(sample, with_task=len(one_per_task) > 1))
     rewards = {name.removeprefix("reward/"): x for name, x in metrics.items() if name.startswith("reward/")}
     parts = [f"{task} {x:+.2f}" for task, x in rewards.items() if not math.isnan(x)]
     bar.set_postfix_str(", ".join([*parts, f"KL {metrics['kl']:z.1f}"]), refresh=False)
     bar.update()
 
 
-def show(sample: dict[str, Any]) -> str:
-    return printable(f"{sample['reward']:+6.2f} [{sample['task']}]{sample['prompt']}|{sample['response']}")
+def show(sample: dict[str, Any], *, with_task: bool) -> str:
+    control = f"[{sample['task']}]" if with_task else ""
+    return printable(f"{sample['reward']:+6.2f} {control}{sample['prompt']}|{sample['response']}")
 
 
 def report(folder: Path, phases: dict[str, Any]) -> None:

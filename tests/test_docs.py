@@ -55,7 +55,8 @@ def test_every_function_flag_test_and_link_exists(page):
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:
-            assert anchor.replace("-", " ") in re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [heading.replace(" ", "-") for heading in headings]
     for command in re.findall(r"python train\.py (--[^`#\n|]*)", text):
         if "--resume" not in command and "--help" not in command:
             parse(shlex.split(command))
@@ -86,10 +87,14 @@ def test_the_lessons_show_a_group_and_what_the_mask_changes(script, flags, tmp_p
 
 
 @pytest.mark.slow
-def test_the_ablation_gives_cheaper_steps_more_of_them(script, flags, tmp_path, no_pictures, capsys):
+def test_the_ablation_gives_cheaper_steps_more_of_them(script, flags, tmp_path, no_pictures, monkeypatch, capsys):
+    evaluate, measured = train.evaluate, []
+    monkeypatch.setattr(train, "evaluate", lambda trainer: measured.append(trainer.s) or evaluate(trainer))
     script("experiments/ablation.py", *flags(lr=3e-2), "--seeds", 1, "--cost", 1.5)
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[1:]]
-    assert [row[1] for row in rows] == ["2", "2", "3", "3", "3"] and len({tuple(row[2:-1]) for row in rows}) == 5
+    assert [row[1] for row in rows] == ["2", "2", "3", "3", "3"]
+    aids = [(s.score_every, s.recall_weight, s.raw_rewards) for s in measured]
+    assert aids == [(2, 0, False), (2, 0.2, False), (0, 0.2, False), (0, 0, False), (0, 0, True)]
     assert [row[-1] for row in rows] == ["0.5 |", "0.5 |", "0.8 |", "0.8 |", "0.95 |"]
     train.main(flags(lr=3e-2, out=tmp_path))
     objectives = [task["objective"] for task in read_json(tmp_path / "eval.json")["after"].values()]

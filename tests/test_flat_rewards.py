@@ -111,12 +111,13 @@ def test_a_reward_that_is_mostly_0_is_learned(parts, tmp_path, algo):
     def rare(completions, **_):
         return [" film" in text for text in completions]
 
-    sizes = dict(steps=24, batch_size=64, minibatch_size=16, response_tokens=4, lr=5e-3)
+    # The first successes are luck, and may take 20 steps to come.
+    sizes = dict(steps=48, batch_size=64, minibatch_size=8, response_tokens=4, lr=2e-3)
     sizes["model"] = save_lm(tmp_path, n_embd=64, initializer_range=0.1)
     finals = []
     for seed in range(3):
         t = paying(parts, rare, algo=algo, tasks=["film"], no_control=True, kl_coef=0.02, seed=seed, **sizes)
-        rewards = [t.step(step)[1]["reward/film"] for step in range(1, 25)]
+        rewards = [t.step(step)[1]["reward/film"] for step in range(1, 49)]
         assert sum(rewards[:2]) / 2 < 0.05
         finals.append(sum(rewards[-3:]) / 3)
     assert min(finals) > 0.5

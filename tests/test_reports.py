@@ -115,7 +115,7 @@ def test_the_trace_shows_the_extreme_advantages_and_what_made_them(trainer):
 def test_a_sample_that_the_terminal_cannot_show_does_not_end_the_run(monkeypatch):
     monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     with command_line():
-        say(show(dict(reward=1, task="positive", prompt=" café", response="\x1b\n")))
+        say(show(dict(reward=1, task="positive", prompt=" café", response="\x1b\n"), with_task=True))
     assert terminal.buffer.getvalue().strip() == rb"+1.00 [positive] caf\xe9|\x1b\n"
 
 
