@@ -69,7 +69,8 @@ def report(folder: Path, phases: dict[str, Any]) -> None:
     first, last = phases.get("before", phases["after"])["figures"], phases["after"]["figures"]
     for task, figures in last.items():
         variety = figures["distinct_2"]
-        if variety is not None and variety < max(0.1, (first[task]["distinct_2"] or 0) / 2):
+        is_prose = figures["response_length"] > 5  # answers of one word are rightly alike
+        if is_prose and variety < max(0.1, (first[task]["distinct_2"] or 0) / 2):
             print(f"Warning: {task} shows collapse (distinct_2 {variety:.2f}). Read its samples; raise --kl-coef.")
         if figures["empty_rate"] > 0.2:
             print(f"Warning: {figures['empty_rate']:.0%} of the {task} responses are empty. What does no text earn?")

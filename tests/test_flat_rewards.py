@@ -75,6 +75,13 @@ def test_the_warning_comes_when_there_is_nothing_to_learn(parts, tmp_path, capsy
     assert capsys.readouterr().out.count("gives no signal") == warned
 
 
+def test_a_model_that_has_come_to_succeed_every_time_gets_no_warning(capsys):
+    log = [dict(signal=step < 2, updates=1) for step in range(8)]
+    for steps in range(1, 9):
+        train.check_progress(log[:steps], max_ratio=100)
+    assert capsys.readouterr().out == ""
+
+
 @pytest.mark.parametrize("algo", ["ppo", "grpo"])
 @pytest.mark.parametrize("factor", [1 / 128, 128])
 @pytest.mark.parametrize("silent", [0, 1], ids=["spread", "no spread at first"])

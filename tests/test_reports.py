@@ -62,7 +62,7 @@ def test_held_out_figures(trainer, monkeypatch):
     expected = dict(
         reward=3, reward_se=1, hit_rate=0.5, kl=2.5, distinct_2=4 / 5, perplexity=math.exp(19 / 7), empty_rate=0
     )
-    expected |= dict(hit_rate_se=0.5, kl_se=0.5, objective_se=0.75)
+    expected |= dict(hit_rate_se=0.5, kl_se=0.5, objective_se=0.75, response_length=3.5)
     expected["cut_off_rate"] = math.nan
     expected["objective"] = 3 - 0.5 * 2.5
     assert train.evaluate(t)["figures"]["positive"] == pytest.approx(expected, nan_ok=True)

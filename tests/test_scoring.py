@@ -135,7 +135,9 @@ def test_collapse_is_measured_and_reported(capsys):
     assert reward.distinct_2([[1, 2, 3], [1, 2], [4]]) == 2 / 3
     healthy = dict(reward=1, hit_rate=1, kl=1, distinct_2=0.9, perplexity=9, empty_rate=0, cut_off_rate=0)
     samples = [dict(task="positive", prompt="", response=" good" * 20, reward=4)]
-    for after, warned in ((healthy, False), (healthy | {"distinct_2": 1 / 19}, True)):
+    healthy["response_length"] = 20
+    alike = healthy | {"distinct_2": 1 / 19}
+    for after, warned in ((healthy, False), (alike, True), (alike | {"response_length": 3}, False)):
         phases = {"before": healthy, "after": after}
         report(Path("run"), {name: dict(figures={"positive": x}, samples=samples) for name, x in phases.items()})
         assert ("collapse" in capsys.readouterr().out) == warned
