@@ -312,13 +312,15 @@ def read_table(file: TextIO, needed: Mapping[str, str]) -> Iterator[tuple[str, d
         raise Refusal(f"two columns are named {twice[0]!r}: rename one")
     last_needed = max(names.index(fold(column)) for column in needed if fold(column) in names)
     # In a file of one column, a comma or a semicolon is part of the text.
-    reader = csv.reader(file, delimiter=delimiter if len(header) > 1 else "\0", strict=True)
+    delimiter = delimiter if len(header) > 1 else "\0"
+    spaced = len(header) > 1 and header[1].startswith(" ")  # as in `question, answer`
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = header_line + 1  # where the next row starts
     try:
         for row in reader:
             if any(cell.strip() for cell in row[len(header) :]):
                 raise csv.Error("more cells than the header has")
-            if len(header) > 1 and any(holds_rows(cell, delimiter) for cell in row):
+            if any(holds_rows(cell, delimiter) for cell in row):
                 raise csv.Error("a quote swallows the rows below it")
             if len(row) <= last_needed and any(map(str.isalpha, "".join(row))):
                 raise Refusal(f"line {line} has too few cells to reach the column {header[last_needed]!r}")

@@ -172,3 +172,10 @@ def test_a_valid_csv_is_read_as_the_standard_says(tmp_path, delimiter):
     text = f"My score out of ten{delimiter}8\nA fine film"
     (tmp_path / "a.csv").write_text(f'id{delimiter}text\n1{delimiter}"{text}"')
     assert list(data.read_texts(str(tmp_path / "a.csv"))) == [text]
+
+
+@pytest.mark.parametrize("header, answer", [("question, answer", "6"), ("question,answer", " 6")])
+def test_a_space_after_the_separator_is_dropped_if_the_header_has_one_too(tmp_path, header, answer):
+    (tmp_path / "quiz.csv").write_text(f"{header}\n3+3?, 6\n")
+    (row,) = data.read_rows(str(tmp_path / "quiz.csv"), {"question": "", "answer": ""})
+    assert row.get("answer") == answer
