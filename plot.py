@@ -59,7 +59,7 @@ def rewards_figure(samples: Rows) -> Figure:
         for phase, shade, alpha in (("before", "#8d939b", 0.6), ("after", colour(task, i), 0.75)):
             rows = [sample for sample in samples if (sample["task"], sample["phase"]) == (task, phase)]
             rewards, hits = column(rows, "reward"), column(rows, "hit").mean()
-            label = f"{phase}: {rewards.mean():+.1f}" + ("" if np.isnan(hits) else f", {hits:.0%} hits")
+            label = f"{phase}: {rewards.mean():+z.1f}" + ("" if np.isnan(hits) else f", {hits:.0%} hits")
             panel.hist(rewards, bins, color=shade, alpha=alpha, label=label)
         panel.set_title(printable(f"[{task}]"), fontweight="bold", color=colour(task, i), fontsize=14)
         panel.set_xlabel("reward")

@@ -1,6 +1,6 @@
 """A template for your own project: teach a chat model to obey a rule, with model.py, reward.py and ppo.py.
 
-python examples/chat.py    takes about five minutes on two CPU cores, and saves the model under runs/
+python examples/chat.py    takes some minutes on a CPU, and saves the model under runs/
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The figures of preferences.md: reward against KL for PPO, DPO and best-of-n, and a learned reward being gamed.
+"""Reward against KL for PPO, DPO and best-of-n, and a learned reward being gamed.
 
 python experiments/frontier.py --pairs pairs.jsonl --learned runs/reward    draws frontier.png; it trains 7 models
 """
