@@ -260,12 +260,14 @@ def test_the_method_needs_only_the_files_that_its_first_lines_name(name):
 
 
 def test_dpo_trains_adapters_and_the_supervised_term_holds_the_chosen_side_up(fit, tmp_path, capsys):
+    # The judges contradict each other, so DPO's own loss has no reason to make either side likelier.
+    disputed = [row | sides for row in PLANTED[:50] for sides in ({}, dict(chosen=row["rejected"], rejected=" good"))]
     chosen = []
     for weight in (0, 1):
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
-        fit("dpo", PLANTED[:100], "--lr", 3e-3, "--supervised-weight", weight)
+        fit("dpo", disputed, "--lr", 3e-3, "--supervised-weight", weight)
         chosen.append(float(re.search(r"chosen (\S+),", capsys.readouterr().out)[1]))
-    assert chosen[1] > chosen[0] + 0.1
+    assert chosen[1] > chosen[0] + 0.5
     assert model.load_lm(str(tmp_path / "out"))[0].transformer.ln_f.weight.eq(1).all()  # no adapter reaches it
 
 
