@@ -131,6 +131,11 @@ def test_an_unusual_mistake_fails_too_and_gets_no_false_name():
     assert message.startswith("That is none of the usual mistakes") and "advantages should be" in message
 
 
+@pytest.mark.parametrize("dimension", [0, 1])
+def test_log_probabilities_in_the_wrong_order_fail(dimension):
+    assert "logprobs should be" in complaint("token_logprobs", ".squeeze(2)", f".squeeze(2).flip({dimension})")
+
+
 def test_it_holds_the_outputs_of_one_clean_run():
     outputs = [output for cell in CELLS for output in cell["outputs"]]
     assert [cell["execution_count"] for cell in CELLS] == list(range(1, len(CELLS) + 1))
