@@ -37,7 +37,6 @@ CLASSIFIER_TOKENS = 256  # of a text, at most
 SMALLEST_CLASS = 5  # distinct texts. A rarer label is most likely a slip
 LONGEST = 10_000  # characters of a text that are kept: more than either model reads
 SHORT = 700  # characters. A short text is cheap, and holds its verdict in few words
-CLASS_KL_COEF = 0.08  # for train.py, when there are three classes or more
 # What lvwerra/distilbert-imdb says, according to TRL's gpt2-sentiment-control notebook. The rewards assume this scale.
 ANCHORS = {"this movie was really bad!!": -2.7266, "this movie was really good!!": 2.5570}
 
@@ -223,9 +222,10 @@ def main() -> None:
         its_tokenizer.save_pretrained(folder / "classifier")
 
     flags = {"--model": args.out / "lm", "--reward-model": args.out / "classifier", "--data": args.data}
-    flags |= {"--text-column": args.text_column} if args.text_column != "text" else {}
-    if len(classes) > 2:  # the reward is then a log-probability, whose range is narrower than a logit's
-        flags |= {"--tasks": ",".join(classes), "--kl-coef": CLASS_KL_COEF}
+    if args.text_column != "text":
+        flags["--text-column"] = args.text_column
+    if len(classes) > 2:
+        flags["--tasks"] = ",".join(classes)
     words = [f"{flag}{'=' if str(x).startswith('-') else ' '}{shlex.quote(str(x))}" for flag, x in flags.items()]
     print("Next: python train.py", *words)
 

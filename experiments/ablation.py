@@ -53,7 +53,7 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     check_setting("seeds", args.seeds, {"least": 1})
     check_setting("cost", args.cost, {"above": 0})
-    s: Any = settle(parse(flags), own_task=False, chat_model=False)
+    s: Any = settle(parse(flags), outputs=2, chat_model=False)
     cost = args.cost or seconds_a_step(flags) / seconds_a_step(flags + NO_CREDIT)  # the recall loss costs no time
     print("| | steps | objective |", " | ".join(f"hits, {task}" for task in s.tasks), "| lambda |")
     seeds = range(s.seed, s.seed + args.seeds)
@@ -63,7 +63,7 @@ def main() -> None:
         runs = [held_out_figures([*flags, *changes, f"--steps={steps}", f"--seed={seed}"]) for seed in seeds]
         objective, *hits = map(statistics.mean, zip(*runs, strict=True))
         each = ", ".join(f"{figures[0]:.2f}" for figures in runs)
-        lam = settle(parse(flags + changes), own_task=False, chat_model=False).lam
+        lam = settle(parse(flags + changes), outputs=2, chat_model=False).lam
         cells = [name, str(steps), f"{objective:.2f} ({each})", *(f"{x:.0%}" for x in hits), f"{lam:g}"]
         print("|", " | ".join(cells), "|")
 

@@ -162,12 +162,13 @@ class Settings:
         check(self)
 
 
-def settle(s: Settings, *, own_task: bool, chat_model: bool) -> Settings:
+def settle(s: Settings, *, outputs: int, chat_model: bool) -> Settings:
     """Work out the settings that follow from others. One that was given, or came from a preset, stays as it is.
 
-    A classifier means the sentiment experiment. A function, or a reward model with one output, means your own task.
+    A scorer with several `outputs` is a classifier, as in the sentiment experiment. With one, the task is your own.
     """
     values = vars(s).copy()
+    own_task = outputs == 1
 
     def default(name: str, *, experiment: Any, own: Any) -> Any:
         if values[name] is None:
@@ -180,11 +181,12 @@ def settle(s: Settings, *, own_task: bool, chat_model: bool) -> Settings:
     chat = default("chat", experiment=False, own=chat_model and no_control)
     default("stop_at_eos", experiment=False, own=True)
     default("response_tokens", experiment=20, own=64 if chat else 20)
-    default("kl_coef", experiment=0.2, own=None)  # see `settle_scale`
     every = default("score_every", experiment=0 if s.algo == "grpo" else 2, own=0)
 
     lam = {1: 0.3, 2: 0.5}.get(every, 0.8)  # the rarer the score, the further back it must reach
     default("lam", experiment=lam, own=lam if every else 0.95)
+    if s.kl_coef is None and outputs == 2:
+        values["kl_coef"] = 0.2  # for the size of the sentiment rewards. Any other is measured: see `settle_scale`
     if s.recall_weight is None:
         values["recall_weight"] = 0.0 if every else 0.2  # shaping teaches the controls without its help
     if s.lr is None:

@@ -68,7 +68,7 @@ def test_rescaling_can_be_turned_off(finetune, tmp_path, capsys):
 
 def test_three_classes_become_tasks(finetune, tmp_path, capsys):
     finetune(table(tmp_path / "a.csv", [(text, text.split()[-1]) for text in TEXTS]))
-    assert "--tasks bad,dull,good --kl-coef 0.08" in capsys.readouterr().out
+    assert capsys.readouterr().out.endswith(" --tasks bad,dull,good\n")
     assert reward.Classifier(str(tmp_path / "out/classifier")).tasks == ["bad", "dull", "good"]
 
 

@@ -170,6 +170,14 @@ def test_the_kl_coefficient_follows_the_spread_and_is_printed_and_stored(setting
     assert f"--no-chat --stop-at-eos --response-tokens 4 --kl-coef {kl_coef} " in capsys.readouterr().out
 
 
+def test_with_three_classes_the_kl_coefficient_follows_the_spread_too(trainer, tmp_path):
+    t = trainer(reward_model=save_classifier(tmp_path / "judge", ["negative", "neutral", "positive"]))
+    batch, _ = t.step(1)
+    spread = train.reward.spread(batch.scores[:, -1], batch.tasks)
+    assert t.kl_coef == pytest.approx(spread / 10, rel=0.05) and t.kl_coef != 0.2
+    assert (t.s.prompt_tokens, t.s.score_every) == (5, 2)  # all else is as in the experiment
+
+
 @pytest.mark.slow
 def test_a_reward_of_0_or_1_is_learned_and_is_the_hit_rate(settings, tmp_path):
     def has_digit(completions):
