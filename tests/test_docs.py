@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import json
 import re
 import shlex
 import sys
@@ -39,7 +40,8 @@ def missing_names(text):
 
 
 def example(name):
-    return re.search(rf"```python\n(# {name}\n.*?)```", (ROOT / "docs/usage.md").read_text("utf-8"), re.S)[1]
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    return re.search(rf"```python\n(# {name}\n.*?)```", text, re.S)[1]
 
 
 def test_the_check_finds_what_is_missing():
@@ -119,6 +121,21 @@ def test_the_example_rule(tmp_path):
     (tmp_path / "rule.py").write_text(example("rule.py"))
     score = train.reward.load_function(f"{tmp_path}/rule.py:right")
     assert score([""] * 2, ["6.", "6 or 7"], ["right"] * 2, [{"answer": "6"}] * 2)[0].tolist() == [1, 0]
+
+
+def test_the_rare_reward(tmp_path):
+    (tmp_path / "people.py").write_text(example("people.py"))
+    score = train.reward.load_function(f"{tmp_path}/people.py:people")
+    assert score([" Some people"] * 2, [" and people", " left"], ["people"] * 2)[0].tolist() == [1, 0]
+
+
+def test_the_second_quiz_asks_only_about_short_reviews(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    rows = ["text,label", "dull,negative", f"{'plot ' * 8},neutral", f"{'good ' * 8},positive"]
+    (tmp_path / "three-classes.csv").write_text("\n".join(rows))
+    exec(example("reviews.py"), {})
+    asked = json.loads(capsys.readouterr().out)
+    assert asked["question"].startswith("Review: good") and asked["answer"] == "positive"
 
 
 def test_the_example_for_reward_models_gives_each_its_own_input(tmp_path):
