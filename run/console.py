@@ -110,7 +110,8 @@ def cell(figures: dict[str, Any], name: str) -> str:
     mean, error = (math.nan if figures.get(key) is None else figures[key] for key in (name, f"{name}_se"))
     if math.isnan(mean):
         return "-"
-    ordinary = mean == 0 or 0.005 <= max(abs(mean), error) < 1000
+    size = max(abs(figures["reward"]), figures.get("reward_se") or 0)
+    ordinary = size == 0 or 0.005 <= size < 1000  # the objective is in the reward's units
     style = {"hit_rate": ".0%", "kl": "z.1f"}.get(name, "z.2f" if ordinary else ".1e")
     return f"{mean:{style}}" if math.isnan(error) else f"{mean:{style}} ± {error:{style.replace('1e', '0e')}}"
 

@@ -11,7 +11,7 @@ from torch import tensor
 
 import reward
 import train
-from run.console import say, show
+from run.console import say, show, show_table
 from run.errors import command_line
 
 
@@ -164,3 +164,18 @@ def test_the_end_shows_the_first_prompts_before_and_after_and_a_verdict_within_8
     first_prompts = [sample["prompt"] for sample in read_lines(tmp_path / "samples.jsonl")[:3]]
     shown = re.findall(r"^\[(.*)\](.*)\n  before .*\n(?: {9}.*\n)*  after ", ending, re.M)
     assert shown == [(task, text) for text in first_prompts for task in changes]
+
+
+@pytest.mark.parametrize(
+    "task_reward, objective, shown",
+    [
+        (0, -4e-7, "0.00"),  # only rounding in the KL
+        (0.5, 2e-3, "0.00"),
+        (3e-4, 2e-4, "2.0e-04"),
+        (3e4, 2e4, "2.0e+04"),
+    ],
+)
+def test_the_table_uses_powers_of_ten_only_for_a_tiny_or_a_huge_reward(capsys, task_reward, objective, shown):
+    figures = dict(reward=task_reward, reward_se=task_reward / 10, objective=objective, objective_se=abs(objective) / 4)
+    show_table({"after": {"figures": {"task": figures}}})
+    assert capsys.readouterr().out.splitlines()[3].split()[-3] == shown
