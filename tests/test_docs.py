@@ -120,7 +120,7 @@ def test_the_example_reward(tmp_path):
 def test_the_example_rule(tmp_path):
     (tmp_path / "rule.py").write_text(example("rule.py"))
     score = train.reward.load_function(f"{tmp_path}/rule.py:right")
-    assert score([""] * 2, ["6.", "6 or 7"], ["right"] * 2, [{"answer": "6"}] * 2)[0].tolist() == [1, 0]
+    assert score([""] * 2, ["Pear.", "pear or chef"], ["right"] * 2, [{"answer": "pear"}] * 2)[0].tolist() == [1, 0]
 
 
 def test_the_rare_reward(tmp_path):
