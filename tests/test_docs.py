@@ -44,6 +44,11 @@ def example(name):
     return re.search(rf"```python\n(# {name}\n.*?)```", text, re.S)[1]
 
 
+def example_reward(folder, name, function):
+    (folder / name).write_text(example(name))
+    return train.reward.load_function(f"{folder / name}:{function}")
+
+
 def test_the_check_finds_what_is_missing():
     text = "`ppo.gae` `ppo.gone` `model.Policy.gone` `ppo.py` imdb-train.parquet --lr --gone `test_gone`"
     assert missing_names(text) == ["--gone", "test_gone", "ppo.gone", "model.Policy.gone"]
@@ -112,20 +117,17 @@ def test_the_example_from_python(parts, monkeypatch):
 
 
 def test_the_example_reward(tmp_path):
-    (tmp_path / "questions.py").write_text(example("questions.py"))
-    score = train.reward.load_function(f"{tmp_path}/questions.py:asks")
+    score = example_reward(tmp_path, "questions.py", "asks")
     assert score([""] * 3, ["Why?", "So.", "So."], ["question", "question", "statement"])[0].tolist() == [1, 0, 1]
 
 
 def test_the_example_rule(tmp_path):
-    (tmp_path / "rule.py").write_text(example("rule.py"))
-    score = train.reward.load_function(f"{tmp_path}/rule.py:right")
+    score = example_reward(tmp_path, "rule.py", "right")
     assert score([""] * 2, ["Pear.", "pear or chef"], ["right"] * 2, [{"answer": "pear"}] * 2)[0].tolist() == [1, 0]
 
 
 def test_the_rare_reward(tmp_path):
-    (tmp_path / "people.py").write_text(example("people.py"))
-    score = train.reward.load_function(f"{tmp_path}/people.py:people")
+    score = example_reward(tmp_path, "people.py", "people")
     assert score([" Some people"] * 2, [" and people", " left"], ["people"] * 2)[0].tolist() == [1, 0]
 
 
