@@ -65,6 +65,30 @@ class Judge:
         return x["kl"].mean().item(), x["classifier"].mean().item()
 
 
+def train_ppo(settings: train.Settings) -> model.Policy:
+    trainer, _ = train.load(settings)
+    for step in range(1, settings.steps + 1):
+        trainer.step(step)
+    return trainer.policy
+
+
+def train_dpo(start: train.Trainer, pairs: list[pair_data.Pair], beta: float) -> model.Policy:
+    defaults = dpo.parser.parse_args(["--pairs=unused", "--out=unused"])
+    lm, _ = model.load_lm(str(start.s.model))
+    policy = model.Policy(lm, lora_rank=defaults.lora_rank, critic=False, bf16=start.policy.bf16).to(start.device)
+    shuffled = [pairs[i] for i in torch.randperm(len(pairs))]
+    dpo.fit(
+        policy,
+        start.tokenizer,
+        shuffled,
+        beta=beta,
+        supervised_weight=0,  # so that beta alone sets the KL
+        lr=dpo.default_lr(defaults.lora_rank),
+        size=defaults.minibatch_size,
+    )
+    return policy
+
+
 @matplotlib.rc_context(plot.STYLE)
 def draw(curves: dict[str, dict[Any, tuple[float, float]]], out: Path) -> None:
     figure = Figure(figsize=(7.5, 4.6))
@@ -110,27 +134,11 @@ def main() -> None:
         curve = curves[f"PPO on {words}"] = {}
         for kl_coef in STRENGTHS:
             settings = replace(start.s, reward_scale=None, reward_model=scorer, kl_coef=kl_coef, decay_share=0.5)
-            trainer, _ = train.load(settings)
-            for step in range(1, args.steps + 1):
-                trainer.step(step)
-            curve[kl_coef] = judge.point(f"PPO on {words}, {kl_coef}", trainer.policy)
+            curve[kl_coef] = judge.point(f"PPO on {words}, {kl_coef}", train_ppo(settings))
 
     curve = curves["DPO"] = {}
-    defaults = dpo.parser.parse_args(["--pairs=unused", "--out=unused"])
     for beta in STRENGTHS:
-        lm, _ = model.load_lm(str(start.s.model))
-        policy = model.Policy(lm, lora_rank=defaults.lora_rank, critic=False, bf16=start.policy.bf16).to(start.device)
-        shuffled = [pairs[i] for i in torch.randperm(len(pairs))]
-        dpo.fit(
-            policy,
-            start.tokenizer,
-            shuffled,
-            beta=beta,
-            supervised_weight=0,  # so that beta alone sets the KL
-            lr=dpo.default_lr(defaults.lora_rank),
-            size=defaults.minibatch_size,
-        )
-        curve[beta] = judge.point(f"DPO, {beta}", policy)
+        curve[beta] = judge.point(f"DPO, {beta}", train_dpo(start, pairs, beta))
     draw(curves, args.out)
 
     trainer, _ = train.load(replace(start.s, reward_scale=None, reward_model=args.learned, kl_coef=0))
