@@ -97,6 +97,7 @@ def mock_gpu(kind="cuda", *, bf16=False):
     """With bf16, the CPU's autocast stands in for CUDA's, which keeps more operations in fp32."""
     autocast = torch.autocast
     patches = {
+        "torch.accelerator.current_stream": lambda: mock.Mock(is_capturing=lambda: False),
         "torch.backends.mps.is_available": lambda: kind == "mps",
         "torch.cuda.is_available": lambda: kind == "cuda",
         "torch.cuda.is_bf16_supported": lambda including_emulation=True: bf16 or including_emulation,
