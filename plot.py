@@ -4,10 +4,9 @@ python plot.py RUN            redraws rewards.png, training.png and tokens.png
 python plot.py RUN RUN ...    compares the runs in compare.png
 """
 
-import argparse
 import json
 import math
-import sys
+import runpy
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ import matplotlib
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
@@ -40,12 +38,6 @@ explained_variance recall_loss kl_coef""".split()
 # What config.json holds beside the settings that shape a run.
 INCIDENTAL = {"seed", "out", "resume", "save_every", "preset", "replacements", "versions", "hardware"}
 INCIDENTAL |= {"prompts_sha256", "weights_sha256", "reward_scale"}
-# What each row of a file must hold to be drawn.
-REQUIRED = {
-    "samples.jsonl": {"task", "phase", "reward"},
-    "metrics.jsonl": {"episodes", "kl"},
-    "tokens.json": {"task", "prompt", "reward", "tokens"},
-}
 
 
 @matplotlib.rc_context(STYLE)
@@ -234,54 +226,11 @@ def column(rows: Rows, name: str) -> np.ndarray:
     return np.array([row.get(name) for row in rows], dtype=float)  # null becomes NaN, a gap in the curve
 
 
-class Refusal(ValueError):
-    """Bad input, not a bug: the command line shows it as one line, without a traceback."""
-
-
 def read(path: Path) -> Any:
     """A JSON file, or the finished lines of a JSON-lines file that may still be growing."""
     content = path.read_bytes()
-    try:
-        value = list(map(json.loads, content.split(b"\n")[:-1])) if path.suffix == ".jsonl" else json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise Refusal(f"{path} is damaged: {error}") from error
-    rows = value if isinstance(value, list) and path.name != "config.json" else [value]
-    if not all(isinstance(row, dict) and REQUIRED.get(path.name, set()) <= row.keys() for row in rows):
-        raise Refusal(f"{path} is not a run's file")
-    return value
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Redraw one run's pictures, or compare several runs.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    parser.add_argument(
-        "--out", type=Path, help="draw a comparison, even of one run, to this file; default: compare.png"
-    )
-    args = parser.parse_args()
-    try:
-        runs = []
-        for folder in args.runs:
-            if not (folder / "config.json").is_file():
-                raise Refusal(f"{folder} is not a run: it has no config.json")
-            if (folder / "metrics.jsonl").exists() and (metrics := read(folder / "metrics.jsonl")):
-                runs.append((read(folder / "config.json") | {"out": str(folder)}, metrics))
-            elif len(args.runs) > 1:
-                print(f"Leaving out {folder}, which has no step yet.", file=sys.stderr)
-        if len(args.runs) == 1 and not args.out and (drawn := draw_run(args.runs[0])):
-            print(*drawn, sep="\n")
-        elif not runs:
-            raise Refusal("there is no finished step to draw yet")
-        else:
-            out = args.out or Path("compare.png")
-            out = out if out.suffix else Path(f"{out}.png")
-            if out.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-                raise Refusal(f"--out {out} is not a known picture format: end its name with .png")
-            with matplotlib.rc_context(STYLE):
-                compare_figure(runs).savefig(out)
-            print(out)
-    except (OSError, Refusal) as error:
-        sys.exit(f"error: {error}")
+    return list(map(json.loads, content.split(b"\n")[:-1])) if path.suffix == ".jsonl" else json.loads(content)
 
 
 if __name__ == "__main__":
-    main()
+    runpy.run_module("run.commands.draw", run_name="__main__")

@@ -63,7 +63,7 @@ def encode(question: str) -> list[int]:
     """The tokens of a chat that is waiting for its answer."""
     chat = [{"role": "system", "content": SYSTEM}] if SYSTEM else []
     chat.append({"role": "user", "content": INSTRUCTION.format(question=question)})
-    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, enable_thinking=False, tokenize=False)
     return tokenizer.encode(str(text), add_special_tokens=False)  # the template has written its own
 
 
@@ -71,17 +71,16 @@ def rollout(questions: list[tuple[str, str]]) -> tuple[model.Rollout, Tensor]:
     """The policy's answers, and their task rewards, (batch,)."""
     prompts = [encode(question) for question, _ in questions]
     batch = policy.generate(prompts, tokens=TOKENS, stop_at=stop_at)
-    answers = tokenizer.batch_decode(batch.responses, skip_special_tokens=True)
+    answers = tokenizer.batch_decode(batch.tokens, skip_special_tokens=True)
     topics = [topic for _, topic in questions]
-    ended = [token in stop_at for token in batch.responses[:, -1].tolist()]
-    task_rewards = list(map(on_target, answers, topics, ended))
+    task_rewards = list(map(on_target, answers, topics, batch.ended.tolist()))
     return batch, batch.values.new_tensor(task_rewards)
 
 
 def measure() -> Tensor:
     """The mean reward on questions that training never sees. Always read the answers too."""
     batch, task_rewards = rollout(HELD_OUT)
-    answers = tokenizer.batch_decode(batch.responses, skip_special_tokens=True)
+    answers = tokenizer.batch_decode(batch.tokens, skip_special_tokens=True)
     for row in range(0, len(answers), 9):
         print(f"held out  {task_rewards[row]:.2f}  {HELD_OUT[row][0]!a} {answers[row]!a}")
     return task_rewards.mean()
@@ -94,7 +93,7 @@ for step in range(1, STEPS + 1):
 
     kl = (batch.logprobs - ref_logprobs).sum(1).mean()
     length = batch.mask.sum() / BATCH_SIZE
-    answer = tokenizer.decode(batch.responses[0], skip_special_tokens=True)
+    answer = tokenizer.decode(batch.tokens[0], skip_special_tokens=True)
     print(f"step {step:2}  reward {task_rewards.mean():.2f}  KL {kl:z4.1f}  {length:2.0f} tokens  {answer!a}")
     if task_rewards.min() == task_rewards.max():
         print("The reward gives no signal: every answer earned the same.")

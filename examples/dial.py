@@ -14,9 +14,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the sta
 from steer import SteeredPolicy, read_vectors
 
 import model
+from run import models, vet
 from run.config import fingerprint, read_config
-from run.errors import Refusal, command_line
+from run.device import working_device
+from run.errors import command_line
 from run.flags import Parser, converter
+from run.prompts import typed_queries
+from run.refusal import Refusal
 from run.settings import check_setting
 from run.sources import Sources
 
@@ -25,12 +29,11 @@ def continuations(
     policy: SteeredPolicy, tokenizer: PreTrainedTokenizerBase, query: list[int], task: int, noise: Tensor, stop: bool
 ) -> list[str]:
     """The query, continued under one task's vectors: a text for each row of `noise`."""
-    queries = torch.tensor([query] * len(noise), device=noise.device)
-    tasks = torch.full((len(noise),), task, device=noise.device)
-    responses, _, _ = policy.sample(queries, tasks, noise)
-    mask = model.response_mask(responses, model.end_tokens(policy.lm, tokenizer) if stop else [])
-    texts = [query + response[real].tolist() for response, real in zip(responses, mask, strict=True)]
-    return tokenizer.batch_decode(texts, skip_special_tokens=True)
+    samples, tokens = noise.shape
+    stop_at = model.end_tokens(policy.lm, tokenizer) if stop else []
+    tasks = torch.full((samples,), task)
+    batch = policy.generate([query] * samples, tokens=tokens, stop_at=stop_at, tasks=tasks, noise=noise)
+    return tokenizer.batch_decode([query + response for response in batch.tokens], skip_special_tokens=True)
 
 
 parser = Parser(description=__doc__)
@@ -56,19 +59,19 @@ def main() -> None:
     config = read_config(args.folder)
 
     name = args.model or config["model"]
-    lm, tokenizer = Sources().load("model", name, model.load_lm)
+    lm, tokenizer = Sources().load("model", name, models.load_lm)
     if fingerprint(lm) != config["weights_sha256"]["model"]:
         raise Refusal(f"these vectors were trained on other weights than {name} has")
-    queries = [model.query_for(args.text, task, config, tokenizer) for task in config["tasks"]]
+    queries = typed_queries(args.text, config, tokenizer)
     tokens = args.tokens or config["response_tokens"]
     advice = "shorten the text, or ask for fewer --tokens"
-    model.check_length(lm, query=max(map(len, queries)), response=tokens, advice=advice)
-    device = model.best_device()
+    vet.check_length(lm, query=max(map(len, queries)), response=tokens, advice=advice)
+    device = working_device()
     policy = SteeredPolicy(lm, len(vectors), critic=False).to(device)
 
     if args.seed is not None:
         torch.manual_seed(args.seed)
-    noise = torch.rand(args.samples, tokens).to(device)  # the same draws throughout, so that only the vectors differ
+    noise = torch.rand(args.samples, tokens)  # the same draws throughout, so that only the vectors differ
     for task, query in enumerate(queries):
         for strength in args.strength:
             policy.vectors.data = strength * vectors.to(device)

@@ -18,16 +18,18 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the stage files are
-from encoder import head_of, load_encoder
-from labels import Example, read_labelled
+from helpers.encoder import head_of, load_encoder
+from helpers.labels import Example, read_labelled
 
 import data
 import model
 import ppo
-import reward
-from run.errors import Refusal, command_line
+from run import models
+from run.device import has_bf16, working_device
+from run.errors import command_line
 from run.files import new_folder
 from run.flags import Parser
+from run.refusal import Refusal
 from run.settings import check_setting
 from run.sources import Sources
 
@@ -57,15 +59,15 @@ def tune_lm(policy: model.Policy, tokenizer: Any, examples: list[Example], steps
     """Next-token prediction on the openings of the texts. It sees no labels and no controls."""
     start = data.encode_control(None, tokenizer)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    length = min(OPENING_TOKENS, reward.length_limit(policy.lm, tokenizer))
+    length = min(OPENING_TOKENS, models.length_limit(policy.lm, tokenizer))
 
     def loss_of(batch: list[Example]) -> Tensor:
         openings = [data.encode_opening(text, tokenizer, tokens=length) for text, _ in batch]
         # As in use: after the start token, if there is one. The end token is seen only if the text does end.
         rows = [(start + ids + end)[:length] for ids in openings]
-        tokens = model.pad(rows, "right").to(policy.mean.device)
-        logprobs, _ = policy(tokens[:, :1], tokens[:, 1:].clamp(min=0))
-        return -ppo.masked_mean(logprobs, tokens[:, 1:] >= 0)
+        texts = model.given([row[:1] for row in rows], [row[1:] for row in rows], policy.lm.device)
+        logprobs, _ = policy.evaluate(texts)
+        return -ppo.masked_mean(logprobs, texts.mask)
 
     @torch.no_grad()
     def perplexity() -> float:
@@ -80,7 +82,7 @@ def tune_lm(policy: model.Policy, tokenizer: Any, examples: list[Example], steps
 
 def tune_classifier(classifier: Any, tokenizer: Any, examples: list[Example], steps: int, *, bf16: bool) -> None:
     """Cross-entropy on whole short texts."""
-    length = min(CLASSIFIER_TOKENS, reward.length_limit(classifier, tokenizer))
+    length = min(CLASSIFIER_TOKENS, models.length_limit(classifier, tokenizer))
 
     def logits_of(batch: list[Example]) -> tuple[Tensor, Tensor]:
         texts, labels = zip(*batch, strict=True)
@@ -199,20 +201,20 @@ def main() -> None:
     args = parse()
     random.seed(args.seed)
     torch.manual_seed(args.seed)
-    device = model.best_device()
+    device = working_device()
     load = Sources().load
     columns = dict(text_column=args.text_column, label_column=args.label_column)
     examples, classes = load("data", args.data, lambda source: read_labelled(source, args.positive_label, **columns))
     examples = [(text[:LONGEST], label) for text, label in examples]
     check_classes(examples, classes)
-    lm, tokenizer = load("model", args.model, model.load_lm)
+    lm, tokenizer = load("model", args.model, models.load_lm)
     classifier, its_tokenizer = load("encoder", args.encoder, lambda name: load_encoder(name, classes))
-    bf16 = model.has_bf16(device)
+    bf16 = has_bf16(device)
 
     with new_folder(args.out) as folder:
         policy = model.Policy(lm, bf16=bf16).to(device)
         tune_lm(policy, tokenizer, examples, args.lm_steps)
-        tokens = min(OPENING_TOKENS, reward.length_limit(lm, tokenizer) // 2)  # which leaves room for a prompt
+        tokens = min(OPENING_TOKENS, models.length_limit(lm, tokenizer) // 2)  # which leaves room for a prompt
         policy.export(folder / "lm", tokenizer, tokens=tokens, stop_at=model.end_tokens(lm, tokenizer))
 
         tune_classifier(classifier.to(device), its_tokenizer, examples, args.classifier_steps, bf16=bf16)

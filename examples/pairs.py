@@ -11,13 +11,15 @@ from pathlib import Path
 from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the stage files are
-from pair_data import Pair, lacks_space
+from helpers.pair_data import Pair
+from helpers.pair_files import lacks_space
 
 import data
 import train
-from run.errors import Refusal, command_line
+from run.errors import command_line
 from run.files import new_file
 from run.flags import Parser
+from run.refusal import Refusal
 from run.settings import check_setting
 
 SAMPLES = 3  # to each prompt. Two are often so alike that their order is luck
@@ -32,8 +34,8 @@ def make_pairs(trainer: train.Trainer, count: int) -> list[Pair]:
         batch = trainer.reference.generate(
             [trainer.controls[0] + x.tokens for x in copies], tokens=trainer.s.response_tokens
         )
-        heads, responses = data.decode(copies, batch.responses.tolist(), trainer.tokenizer)
-        scores = trainer.scorer(heads, responses, ["positive"] * len(copies))[0].tolist()
+        heads, responses = data.decode(copies, batch.tokens, trainer.tokenizer)
+        scores = trainer.scorer(heads, responses, ["positive"] * len(copies), [])[0].tolist()
         for first in range(0, len(copies), SAMPLES):
             worst, *_, best = sorted(range(first, first + SAMPLES), key=lambda row: scores[row])
             head, chosen, rejected = str(heads[best]), responses[best], responses[worst]

@@ -2,8 +2,8 @@
 
 python examples/reward_model.py --pairs pairs.jsonl --out runs/reward    takes about two minutes on two CPU cores
 
-To copy the method, take the functions down to `rescale`, with pair_data.py, encoder.py, data.py and reward.py.
-Only the command line needs pair_flags.py, model.py and run/.
+To copy the method, take the functions down to `rescale`, with helpers/pair_data.py, data.py and reward.py, and
+`head_of` from helpers/encoder.py. The rest of the file is the command line.
 """
 
 import sys
@@ -16,16 +16,17 @@ from tqdm import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the stage files are
-import pair_data
-import pair_flags
-from encoder import head_of, load_encoder
-from pair_data import Pair
+from helpers import pair_data, pair_flags
+from helpers.encoder import head_of, load_encoder
+from helpers.pair_data import Pair
 
 import data
-import model
 import reward
-from run.errors import Refusal, command_line
+from run import models
+from run.device import working_device
+from run.errors import command_line
 from run.files import new_folder
+from run.refusal import Refusal
 from run.sources import Sources
 
 SPREAD = 2.0  # the scores' deviation. So they span about -4 to 4, as the sentiment rewards do
@@ -76,8 +77,6 @@ def rescale(network: nn.Module, scores: Tensor) -> None:
     head.bias.data = factor * (head.bias - scores.mean())
 
 
-# The method ends here. The rest is the command line.
-
 parser = pair_flags.make_parser(__doc__, out="a new folder, for --reward-model of train.py", minibatch_size=16)
 parser.add_argument("--lr", type=float, default=5e-5, help="learning rate; default: %(default)s")
 parser.add_argument("--encoder", default="distilbert/distilbert-base-uncased", help="default: %(default)s")
@@ -89,13 +88,13 @@ def main(argv: list[str] | None = None) -> None:
     network, tokenizer = Sources().load("encoder", args.encoder, lambda name: load_encoder(name, ["reward"]))
     if head_of(network).bias is None:
         raise Refusal(f"--encoder {args.encoder} has no bias by which to centre its scores: choose one like BERT")
-    network.to(model.best_device())
+    network.to(working_device())
     training, held_out = pair_flags.usable(
         training,
         held_out,
         render=partial(text_of, tokenizer=tokenizer),
         encode=partial(tokenizer.encode, verbose=False),
-        limit=reward.length_limit(network, tokenizer),
+        limit=models.length_limit(network, tokenizer),
     )
     with new_folder(args.out) as folder:
         fit(network, tokenizer, pair_data.in_epochs(training, args.epochs), lr=args.lr, size=args.minibatch_size)

@@ -7,7 +7,7 @@ The idea is from Sinii et al., Steering LLM Reasoning Through Bias-Only Adaptati
 
 import copy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -21,9 +21,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the sta
 import model
 import train
 from run.console import say
-from run.errors import Refusal, command_line
+from run.errors import command_line
 from run.files import replacing
 from run.flags import Parser, parse
+from run.refusal import Refusal
+from run.settings import Settled
 
 # Where it differs from train.py.
 RECIPE = [
@@ -39,7 +41,7 @@ RECIPE = [
 class SteeredPolicy(model.Policy):
     """Of the language model, only `vectors` learns: (tasks, blocks, width)."""
 
-    trains = "vectors"
+    trains = "vectors"  # what the run records
 
     def __init__(self, lm: PreTrainedModel, tasks: int, *, critic: bool = True, bf16: bool = False) -> None:
         super().__init__(lm, tasks, critic=critic, bf16=bf16)
@@ -49,23 +51,13 @@ class SteeredPolicy(model.Policy):
         self.vectors = nn.Parameter(torch.zeros(tasks, len(find_mlps(lm)), width, device=lm.device))
 
     @contextmanager
-    def steered(self, tasks: Tensor) -> Iterator[None]:
+    def adapted(self, tasks: Tensor) -> Iterator[None]:
         """Inside this context, each row of a batch gets the vectors of its task. Outside, the model is as it was."""
         with ExitStack() as hooks:
             for block, mlp in enumerate(find_mlps(self.lm)):
                 vectors = self.vectors[tasks, block]  # (batch, width)
                 hooks.enter_context(mlp.register_forward_hook(partial(add_vectors, vectors)))
             yield
-
-    def sample(
-        self, queries: Tensor, tasks: Tensor, noise: Tensor, stop_at: Sequence[int] = ()
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        with self.steered(tasks):
-            return super().sample(queries, tasks, noise, stop_at)
-
-    def forward(self, queries: Tensor, responses: Tensor, tasks: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        with self.steered(torch.zeros_like(queries[:, 0]) if tasks is None else tasks):
-            return super().forward(queries, responses)
 
     def frozen_copy(self) -> model.Policy:
         """The language model never changes, so the reference shares it. Its own vectors stay 0."""
@@ -95,7 +87,7 @@ def find_mlps(lm: PreTrainedModel) -> list[nn.Module]:
     return mlps
 
 
-def make_policy(s: Any, lm: PreTrainedModel) -> SteeredPolicy:
+def make_policy(s: Settled, lm: PreTrainedModel) -> SteeredPolicy:
     return SteeredPolicy(lm, len(s.tasks), critic=s.algo == "ppo", bf16=s.precision == "bf16")
 
 
@@ -104,9 +96,6 @@ def load(s: train.Settings) -> tuple[train.Trainer, dict[str, Any]]:
     if (s.recall_weight or s.lora_rank) and not s.resume:
         raise Refusal("steering has no use for --recall-weight or --lora-rank: leave them out")
     return train.load(s, make_policy)
-
-
-# The method ends here. The rest is loading, and the command line.
 
 
 def read_vectors(folder: Path) -> Tensor:

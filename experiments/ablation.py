@@ -7,10 +7,10 @@ import statistics
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import train
+from run import evaluation
 from run.errors import command_line
 from run.flags import Parser, parse
 from run.settings import check_setting, settle
@@ -39,7 +39,7 @@ def held_out_figures(flags: list[str]) -> list[float]:
     trainer, _ = train.load(parse(flags))
     for step in range(1, trainer.s.steps + 1):
         trainer.step(step)
-    tasks = train.evaluate(trainer)["figures"].values()
+    tasks = evaluation.measure(trainer)["figures"].values()
     return [statistics.mean(task["objective"] for task in tasks), *(task["hit_rate"] for task in tasks)]
 
 
@@ -53,7 +53,7 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     check_setting("seeds", args.seeds, {"least": 1})
     check_setting("cost", args.cost, {"above": 0})
-    s: Any = settle(parse(flags), outputs=2, chat_model=False)
+    s = settle(parse(flags), outputs=2, chat_model=False)
     cost = args.cost or seconds_a_step(flags) / seconds_a_step(flags + NO_CREDIT)  # the recall loss costs no time
     print("| | steps | objective |", " | ".join(f"hits, {task}" for task in s.tasks), "| lambda |")
     seeds = range(s.seed, s.seed + args.seeds)

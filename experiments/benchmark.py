@@ -68,7 +68,7 @@ def main() -> None:
 
     trainer.step(1)
     for stage, owner, name in (
-        ("sample", trainer.policy, "sample"),
+        ("sample", trainer.policy, "generate"),
         ("reference", trainer.reference, "forward"),
         ("score", trainer, "score"),
         ("advantages", trainer, "advantages"),

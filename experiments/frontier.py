@@ -17,15 +17,17 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(ROOT), str(ROOT / "examples")]
 import best_of_n
 import dpo
-import pair_data
+from helpers import pair_data, pair_files
 
 import data
 import model
 import plot
 import reward
 import train
-from run.errors import Refusal, command_line
+from run import models
+from run.errors import command_line
 from run.flags import Parser
+from run.refusal import Refusal
 from run.sources import Sources
 
 STRENGTHS = (0.5, 0.1)  # PPO's KL coefficient, and DPO's beta
@@ -39,7 +41,7 @@ class Judge:
         self.trainer = trainer
         classifier = trainer.scorer
         assert isinstance(classifier, reward.Classifier)
-        as_in_training = reward.Classifier(learned, device=trainer.device, dtype=classifier.model.dtype)
+        as_in_training = models.load_classifier(learned, device=trainer.device, dtype=classifier.model.dtype)
         self.scorers = {"classifier": classifier, "learned": as_in_training}
 
     def sample(self, policy: model.Policy, samples: int = 1) -> tuple[dict[str, Tensor], list[str]]:
@@ -50,7 +52,7 @@ class Judge:
                 [t.controls[0] + prompt.tokens for prompt in t.held_out], tokens=t.s.response_tokens
             )
             ref_logprobs, _ = t.reference.evaluate(batch)
-            texts = data.decode(t.held_out, batch.responses.tolist(), t.tokenizer)
+            texts = data.decode(t.held_out, batch.tokens, t.tokenizer)
             figures = {name: scorer(*texts, ["positive"] * len(t.held_out))[0] for name, scorer in self.scorers.items()}
             rounds.append(figures | {"kl": (batch.logprobs - ref_logprobs).sum(1), "loss": -ref_logprobs.mean(1)})
         columns = {name: torch.stack([figures[name] for figures in rounds], dim=1).cpu() for name in rounds[0]}
@@ -74,7 +76,7 @@ def train_ppo(settings: train.Settings) -> model.Policy:
 
 def train_dpo(start: train.Trainer, pairs: list[pair_data.Pair], beta: float) -> model.Policy:
     defaults = dpo.parser.parse_args(["--pairs=unused", "--out=unused"])
-    lm, _ = model.load_lm(str(start.s.model))
+    lm, _ = models.load_lm(str(start.s.model))
     policy = model.Policy(lm, lora_rank=defaults.lora_rank, critic=False, bf16=start.policy.bf16).to(start.device)
     shuffled = [pairs[i] for i in torch.randperm(len(pairs))]
     dpo.fit(
@@ -120,7 +122,7 @@ def main() -> None:
     asked = train.Settings(preset="plain", model=args.model, reward_model=args.reward_model, data=args.data)
     start, _ = train.load(replace(asked, steps=args.steps, seed=args.seed))
     judge = Sources().load("learned", args.learned, lambda name: Judge(start, name))
-    pairs = [pair for pair in pair_data.split(pair_data.read(str(args.pairs)))[0] if not pair.fault]
+    pairs = [pair for pair in pair_data.split(pair_files.read(str(args.pairs)))[0] if not pair.fault]
     curves: dict[str, dict[Any, tuple[float, float]]] = {}
 
     untrained, _ = judge.sample(start.reference, max(BEST_OF))

@@ -9,10 +9,12 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import data
 import model
 import ppo
 import reward
 import train
+from run import evaluation
 from run.errors import command_line
 from run.flags import parse
 
@@ -22,7 +24,7 @@ def show_group(trainer: train.Trainer, batch: train.Batch) -> None:
     size = trainer.s.group_size
     advantages, totals = ppo.group_advantages(trainer.rewards(batch, trainer.kl_coef), batch.mask, group_size=size)
     first = size * int(batch.scores[:, -1].view(-1, size).std(1).argmax())
-    episodes = train.describe(trainer, batch)
+    episodes = evaluation.describe(trainer, batch)
     print(f"{episodes[first]['prompt']!a}, with a KL coefficient of {trainer.kl_coef:g}")
     for row in range(first, first + size):
         figures = f"KL {batch.kl[row]:5.2f}  total {totals[row, 0]:+.2f}  advantage {advantages[row, 0]:+.2f}"
@@ -33,9 +35,11 @@ def show_group(trainer: train.Trainer, batch: train.Batch) -> None:
 def show_mask(trainer: train.Trainer, batch: train.Batch) -> None:
     """The best response, sampled on past its end, and its advantages with the mask and without. Values count as 0."""
     row = slice(best := int(batch.scores[:, -1].argmax()), best + 1)
-    noise = torch.rand(batch.mask.shape, generator=trainer.generator(1)).to(trainer.device)  # as in the rollout
-    responses, logprobs, _ = trainer.policy.sample(batch.queries[row], batch.tasks[row], noise[row])
-    ref_logprobs, _ = trainer.reference(batch.queries[row], responses)
+    noise = torch.rand(batch.mask.shape, generator=trainer.generator(1))  # as in the rollout
+    queries = data.make_queries(batch.episodes[row], trainer.controls)
+    unending = trainer.policy.generate(queries, tokens=noise.shape[1], noise=noise[row])
+    responses, logprobs = unending.responses, unending.logprobs
+    ref_logprobs, _ = trainer.reference.evaluate(unending)
     real = model.response_mask(responses, trainer.stop_at)
     print(f"\n{1 - batch.mask.float().mean():.0%} of the batch's positions lie past an end.")
     print(f"{'token':>24}", *(f"{trainer.tokenizer.decode([token])!a}" for token in responses[0].tolist()))

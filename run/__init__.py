@@ -1,12 +1,14 @@
-"""What a long job needs and a learner can skip. It is handed plain values, and imports no stage file.
+"""The outside world, which a learner can skip. These files use the stage files, and are handed the trainer.
 
-settings    every setting and preset, and how some settings follow from others
-flags       the command line, made from the settings
-sources     models and data by name, and the fallback for a default that can't be downloaded
-config      config.json: what a run records of itself, and whether it may resume
-folder      the run folder, with its checkpoint
-files       claiming an output folder, and writing so that a kill loses nothing
-console     what the user sees: the progress bar, samples and the final table
-parallel    several processes
-errors      how a command ends: on bad input, on a bug, or on a signal
+settings, flags               every setting and preset, and the command line that is made from them
+sources, device               models and data by name, with the fallbacks; where to compute
+rows, prompts                 from a user's file to prompts
+models, vet, user_reward      a user's models and reward function, and the checks that they are sound
+loading                       all of those, as the parts of a trainer
+metrics, evaluation           what is measured of a step, and on the held-out prompts
+console, results              what the user sees, and what a run leaves behind
+folder, config, files         the run folder, its config.json, and writing so that a kill loses nothing
+parallel                      several processes
+refusal, errors               bad input, and how a command ends
+commands/                     the command lines of the stage files
 """

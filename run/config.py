@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from run.console import say
-from run.errors import Refusal, flag
 from run.parallel import processes
+from run.refusal import Refusal, flag
 
 FORMAT = 1
 UNBOUNDED = ("clip", "value_clip", "max_grad_norm", "max_ratio")  # JSON has no infinity, so these may be "inf"

@@ -3,12 +3,16 @@
 import math
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from run.errors import flag, opposite_flag
+import reward
 from run.parallel import processes, rank
+from run.refusal import flag, opposite_flag
+
+if TYPE_CHECKING:
+    from train import Trainer
 
 SETTLED = "tasks no_control prompt_tokens chat stop_at_eos response_tokens kl_coef score_every lam lr".split()
 WIDTH = 80
@@ -20,15 +24,17 @@ def say(text: str) -> None:
         tqdm.write(text)
 
 
-def introduce(config: dict[str, Any], folder: Path, *, prompts: int, distinct: int, query: str) -> None:
+def introduce(trainer: "Trainer", config: dict[str, Any], folder: Path) -> None:
     """What this run is made of, now that every default is settled."""
+    distinct = len({prompt.question for prompt in trainer.prompts})
+    query = trainer.tokenizer.decode(trainer.controls[0] + trainer.prompts[0].tokens)
     shared = f", {processes()} processes" if processes() > 1 else ""
     parts = {
         "device": f"{config['device']}, {config['precision']}{shared}",
         "model": config["model"],
         "reference": config["reference"],
         "reward": config["reward"] or f"{config['reward_model']} ({config['reward_form']} text)",
-        "data": f"{config['data']} ({prompts:,} training prompts, {distinct:,} distinct)",
+        "data": f"{config['data']} ({len(trainer.prompts):,} training prompts, {distinct:,} distinct)",
         "folder": folder,
         "settings": " ".join(as_flag(name, config[name]) for name in SETTLED),
         "a query": repr(query),
@@ -79,6 +85,11 @@ def report(folder: Path, phases: dict[str, Any]) -> None:
     print(f"\nPictures in {folder}:", ", ".join(sorted(path.name for path in folder.glob("*.png"))) or "none")
     if (folder / "model").is_dir():
         print(f"Model: {folder / 'model'}")
+
+
+def note_cut_texts(scorer: reward.Scorer) -> None:
+    if isinstance(scorer, reward.Classifier) and scorer.longest == scorer.tokenizer.model_max_length:
+        say(f"The classifier reads {scorer.longest} tokens: longer texts have lost their beginning.")
 
 
 def show_samples(phases: dict[str, Any]) -> None:

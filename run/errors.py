@@ -15,17 +15,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-
-class Refusal(ValueError):
-    """Bad input, not a bug."""
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def opposite_flag(name: str) -> str:
-    return flag(name.removeprefix("no_") if name.startswith("no_") else f"no_{name}")
+from run.refusal import Refusal
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -35,10 +25,9 @@ def out_of_memory(error: BaseException) -> bool:
 
 def one_line(error: Exception) -> str | None:
     """What to tell the user, or None for a bug."""
-    refused = type(error).__name__ == "Refusal"  # each stage file has such a class, because it must work alone
-    if out_of_memory(error) and not refused:
+    if out_of_memory(error) and not isinstance(error, Refusal):
         return "out of memory: use a smaller model, or lower --minibatch-size where the command has it"
-    if refused or isinstance(error, OSError | dist.DistError | safetensors.SafetensorError):
+    if isinstance(error, Refusal | OSError | dist.DistError | safetensors.SafetensorError):
         return " ".join(str(error).split())
     return None
 
@@ -93,7 +82,6 @@ class Forgiving:
 @contextmanager
 def command_line() -> Iterator[None]:
     """Keep the libraries quiet, and end on one plain line when the cause is not a bug."""
-    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or old .bin models are downloaded twice
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # on Linux, large CPU tensors then cost far fewer page faults
     transformers.logging.set_verbosity_error()
     out, err = cast(Any, (Forgiving(sys.stdout), Forgiving(sys.stderr)))

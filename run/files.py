@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import filelock
 
-from run.errors import Refusal
+from run.refusal import Refusal
 
 
 @contextmanager

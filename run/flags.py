@@ -6,7 +6,7 @@ import sys
 import typing
 from typing import Any, NoReturn
 
-from run.errors import Refusal, flag, opposite_flag
+from run.refusal import Refusal, flag
 from run.settings import Settings
 
 DESCRIPTION = "Teach a language model to write as [negative], [neutral] or [positive], or a task of your own, by PPO."
@@ -19,6 +19,8 @@ class Parser(argparse.ArgumentParser):
 
 def parse(argv: list[str] | None = None) -> Settings:
     given = vars(make_parser().parse_args(argv))
+    if "no_control" in given:  # its flags are --control and --no-control
+        given["no_control"] = not given["no_control"]
     s = Settings(**given)
     if not s.resume:
         point_out_idle_flags(s, given)
@@ -39,13 +41,8 @@ def make_parser() -> Parser:
         if type(None) in typing.get_args(kind):  # X | None
             kind = typing.get_args(kind)[0]
         if kind is bool:
-            groups[title].add_argument(flag(field.name), action="store_true", help=text)
-            groups[title].add_argument(
-                opposite_flag(field.name),
-                dest=field.name,
-                action="store_false",
-                help=f"the opposite of {flag(field.name)}",
-            )
+            name = flag(field.name.removeprefix("no_"))
+            groups[title].add_argument(name, dest=field.name, action=argparse.BooleanOptionalAction, help=text)
             continue
         if field.default is not None:
             text += f" (default: {field.default})"

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from run.config import check_same_experiment, read_config, to_record
-from run.errors import Refusal, out_of_memory
+from run.errors import out_of_memory
 from run.files import claimed, replacing, to_json
 from run.parallel import rank
+from run.refusal import Refusal
 
 FILES = ("config.json", "metrics.jsonl", "eval.json", "samples.jsonl", "tokens.json", "checkpoint.pt", "model")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from run.config import read_config
-from run.errors import Refusal, flag
 from run.files import absolute
+from run.refusal import Refusal, flag
 
 # Each default, and its fallback for when it can't be downloaded. A name that the user gave has no fallback.
 DEFAULTS = {
@@ -19,7 +19,7 @@ DEFAULTS = {
     "data": ("stanfordnlp/imdb", "prompts.txt"),
 }
 PRESETS: dict[str, dict[str, Any]] = {
-    # Textbook PPO on one task, at the sizes of examples/minimal.py.
+    # One task, full weights, no aids and constant rates. Unlike examples/minimal.py it neither centres nor whitens.
     "plain": dict(
         tasks=("positive",),
         no_control=True,
@@ -92,7 +92,7 @@ class Settings:
     resume: str | None = main(None, "continue the run in this folder")
 
     tasks: tuple[str, ...] | None = episode(None, "the tasks, separated by commas")
-    no_control: bool | None = episode(None, "put no [task] before the prompt; needs a single task")
+    no_control: bool | None = episode(None, "put [task] before the prompt; only a single task can do without")
     prompt_tokens: int | None = episode(None, "tokens taken from the start of each text; 0: all of it", least=0)
     chat: bool | None = episode(None, "put the prompt through the model's chat template, as a user's turn")
     response_tokens: int | None = episode(None, "the most tokens in a response", least=1)
@@ -162,7 +162,24 @@ class Settings:
         check(self)
 
 
-def settle(s: Settings, *, outputs: int, chat_model: bool) -> Settings:
+class Settled(Settings):
+    """Settings in which those that follow from others have been worked out."""
+
+    tasks: tuple[str, ...]
+    no_control: bool
+    prompt_tokens: int
+    chat: bool
+    response_tokens: int
+    stop_at_eos: bool
+    score_every: int
+    lam: float
+    lr: float
+    recall_weight: float
+    device: str
+    precision: str
+
+
+def settle(s: Settings, *, outputs: int, chat_model: bool) -> Settled:
     """Work out the settings that follow from others. One that was given, or came from a preset, stays as it is.
 
     A scorer with several `outputs` is a classifier, as in the sentiment experiment. With one, the task is your own.
@@ -191,10 +208,10 @@ def settle(s: Settings, *, outputs: int, chat_model: bool) -> Settings:
         values["recall_weight"] = 0.0 if every else 0.2  # shaping teaches the controls without its help
     if s.lr is None:
         values["lr"] = 4e-3 / s.lora_rank**0.5 if s.lora_rank else 1e-4
-    return Settings(**values)
+    return Settled(**values)
 
 
-def settle_scale(s: Settings, spread: float) -> Settings:
+def settle_scale(s: Settled, spread: float) -> Settled:
     """The rest of `settle`, once the spread of the untrained model's rewards has been measured."""
     if not spread > 0:  # all earned the same, so only a given KL coefficient hints at the reward's size
         spread = 10 * (s.kl_coef or 0.02)

@@ -2,7 +2,9 @@
 
 import errno
 import importlib.metadata
+import os
 import socket
+import ssl
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,16 +13,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub
+from huggingface_hub.utils import httpx
 
-from run.errors import Refusal, flag, out_of_memory
+from run.errors import out_of_memory
 from run.files import absolute
 from run.parallel import decided_by_first, rank
+from run.refusal import Refusal, flag
 from run.settings import DEFAULTS
 
 T = TypeVar("T")
 PATIENCE = 15  # seconds before a wait is explained
 TIMEOUT = 60  # seconds before the hub counts as not answering
 NO_NETWORK = "there is no network, or the hub is out of its reach"
+DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError, ConnectionResetError, ssl.SSLEOFError)
 REFUSED = {
     401: "the hub refuses it without a login (401)",
     403: "the hub refuses access to it (403)",
@@ -36,7 +41,7 @@ class Sources:
         self.replacements: dict[str, dict[str, str]] = {}
 
     def load(self, setting: str, name: str | None, loader: Callable[[str], T]) -> T:
-        """A loader raises an OSError for whatever a library can't load. Any other error is a refusal or a bug."""
+        """A loader calls libraries within `library_errors`. Any other error is a refusal or a bug."""
         name = self.default_or_replacement(setting) if name is None else name
         self.names[setting] = absolute(name)
         try:
@@ -61,6 +66,16 @@ class Sources:
         return shipped(replacement) if replacement.endswith(".txt") else replacement
 
 
+@contextmanager
+def library_errors() -> Iterator[None]:
+    """Around a library's loader. The hub and its files can raise anything, and none of it is a bug of ours."""
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or a model in a .bin file is downloaded twice
+    try:
+        yield
+    except Exception as error:
+        raise OSError(error) from error
+
+
 def reason_to_replace(name: str, *, dataset: bool) -> str | None:
     """Why a default needs its fallback, or None to load it. A temporary error is no reason: it ends the run."""
     if Path(name).exists():
@@ -81,7 +96,7 @@ def reason_to_replace(name: str, *, dataset: bool) -> str | None:
 def is_cached(name: str, dataset: bool) -> bool:
     """Whether a download got as far as the files that it fetches last."""
     if dataset:
-        import datasets
+        import datasets  # which has no way to load from its cache alone
 
         return any(Path(datasets.config.HF_DATASETS_CACHE, name.replace("/", "___")).glob("*/*/*/dataset_info.json"))
     parts = [("model.safetensors", "pytorch_model.bin"), ("tokenizer.json", "vocab.json", "vocab.txt")]
@@ -92,10 +107,9 @@ def plain_cause(error: BaseException | None) -> str | None:
     """What went wrong with a download, which the libraries bury under errors of their own. None if it wasn't that."""
     dropped = None
     while error is not None:
-        kinds = {kind.__name__ for kind in type(error).__mro__}  # by name, since the hub's HTTP library varies
         number = getattr(error, "errno", None)
         status = getattr(getattr(error, "response", None), "status_code", None)
-        if "ProxyError" in kinds:
+        if isinstance(error, httpx.ProxyError):
             return f"a proxy on the way to the hub answers: {error}. Set HF_HUB_OFFLINE=1 if you have no network"
         if status == 401 and huggingface_hub.get_token():
             return "the hub rejects your token (401): renew it with `hf auth login`, or unset HF_TOKEN"
@@ -108,9 +122,9 @@ def plain_cause(error: BaseException | None) -> str | None:
         offline = socket.gaierror | ConnectionRefusedError | huggingface_hub.errors.OfflineModeIsEnabled
         if isinstance(error, offline) or number in (errno.ENETUNREACH, errno.ENETDOWN, errno.EHOSTUNREACH):
             return NO_NETWORK
-        if "TimeoutException" in kinds:
+        if isinstance(error, httpx.TimeoutException):
             return "the hub didn't answer in time: try again, or set HF_HUB_OFFLINE=1 if you have no network"
-        if kinds & {"ReadError", "WriteError", "RemoteProtocolError", "ConnectionResetError", "SSLEOFError"}:
+        if isinstance(error, DROPPED):
             dropped = "the connection to the hub dropped: try again"
         error = error.__cause__ or error.__context__
     return dropped

@@ -12,6 +12,7 @@ import plot
 import ppo
 import reward
 import train
+from run import models, rows
 from run.errors import command_line
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
@@ -26,10 +27,10 @@ def bug(*args, **keywords):
     [
         (ppo, "gae"),
         (reward, "task_reward"),
-        (reward, "load_classifier"),
+        (models, "load_classifier"),
         (data, "make_prompt"),
-        (data, "read_file"),
-        (model, "load_lm"),
+        (rows, "read_file"),
+        (models, "load_lm"),
         (model.Policy, "export"),
     ],
 )
@@ -39,17 +40,16 @@ def test_a_bug_keeps_its_traceback(tmp_path, flags, monkeypatch, owner, name):
         train.main(flags(out=tmp_path))
 
 
-def test_a_bug_keeps_its_traceback_in_a_file_run_alone(parts, finished, monkeypatch):
-    for module, name, args in (
-        (data, "encode_opening", [parts["data"], "--model", parts["model"]]),
-        (model, "load_lm", [str(finished), "This"]),
-        (reward, "load_classifier", ["good", "--reward-model", parts["reward_model"]]),
-        (plot, "draw_run", [str(finished)]),
+def test_a_bug_keeps_its_traceback_in_a_stage_files_command(script, parts, finished, monkeypatch):
+    for command, module, name, args in (
+        ("data.py", data, "encode_opening", [parts["data"], "--model", parts["model"]]),
+        ("model.py", models, "load_lm", [finished, "This"]),
+        ("reward.py", models, "load_classifier", ["good", "--reward-model", parts["reward_model"]]),
+        ("plot.py", plot, "draw_run", [finished]),
     ):
-        monkeypatch.setattr("sys.argv", ["file.py", *args])
         monkeypatch.setattr(module, name, bug)
         with pytest.raises(ValueError, match="^my own mistake$"):
-            module.main()
+            script(command, *args)
 
 
 @pytest.mark.parametrize(
@@ -70,9 +70,9 @@ def test_an_error_in_a_reward_file_has_its_line(flags, tmp_path, source, line):
     assert "mine.py:f" in message and f"line {line}: JSONDecodeError" in message
 
 
-@pytest.mark.parametrize("where", [(model, "load_lm"), (reward, "load_classifier")])
+@pytest.mark.parametrize("where", [(models, "load_lm"), (models, "load_classifier")])
 def test_out_of_memory_while_loading_does_not_blame_the_minibatch(flags, monkeypatch, where):
-    def exhaust(*args):
+    def exhaust(*args, **options):
         raise MemoryError
 
     monkeypatch.setattr(*where, exhaust)
@@ -137,7 +137,7 @@ def test_out_of_memory_names_the_flag(tmp_path, flags, monkeypatch, error):
     def exhaust(*args, **options):
         raise error or torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr(train.ppo, "update", exhaust)
+    monkeypatch.setattr(ppo, "update", exhaust)
     assert "lower --minibatch-size" in fails(*flags(out=tmp_path))
 
 
@@ -169,18 +169,12 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over(
             raise torch.AcceleratorError("CUDA error: no kernel image is available\nFor debugging, ...")
         return ones(*size, device=device, **options)
 
-    def best_device(best_device=model.best_device):  # only the choice sees the GPU, because Adam would ask it too
-        with monkeypatch.context() as patch:
-            patch.setattr(torch.cuda, "is_available", lambda: True)
-            patch.setattr(torch, "ones", ones)
-            return best_device()
-
-    monkeypatch.setattr(model, "best_device", best_device)
+    monkeypatch.setattr(torch, "ones", ones)
+    monkeypatch.setattr(model, "best_device", lambda: "cuda")
     pairs = [dict(prompt=text, chosen=" good", rejected=" bad") for text in TEXTS]
     (tmp_path / "pairs.json").write_text(json.dumps(pairs))
     if command == "model.py":
-        monkeypatch.setattr("sys.argv", [command, str(finished), "This"])
-        model.main()
+        script(command, finished, "This")
     elif command == "train.py":
         train.main(flags(device=None, out=tmp_path / "out"))
     else:

@@ -6,8 +6,6 @@ import importlib
 import json
 import re
 import shlex
-import sys
-import time
 
 import pytest
 import torch
@@ -15,13 +13,14 @@ import transformers
 from conftest import ROOT, read_json, save_classifier, save_lm, save_word_lm
 
 import train
-from run.errors import flag, opposite_flag
+from run import evaluation, user_reward
 from run.flags import parse
+from run.refusal import flag, opposite_flag
 from run.settings import DEFAULTS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MODULES = "|".join(path.stem for path in ROOT.glob("*.py"))
-SOURCE = "".join(path.read_text("utf-8") for pattern in ("*.py", "[dert]*/*.py") for path in ROOT.glob(pattern))
+MODULES = "|".join(["run", *(path.stem for path in ROOT.glob("*.py"))])
+SOURCE = "".join(path.read_text("utf-8") for pattern in ("*.py", "[dert]*/**/*.py") for path in ROOT.glob(pattern))
 FLAGS = {flag(f.name) for f in dataclasses.fields(train.Settings)} | {"--help"}
 FLAGS |= {opposite_flag(f.name) for f in dataclasses.fields(train.Settings) if f.type in (bool, bool | None)}
 FLAGS |= set(re.findall(r'add_argument\(\s*"(--[\w-]+)"', SOURCE))
@@ -46,7 +45,7 @@ def example(name):
 
 def example_reward(folder, name, function):
     (folder / name).write_text(example(name))
-    return train.reward.load_function(f"{folder / name}:{function}")
+    return user_reward.load_function(f"{folder / name}:{function}")
 
 
 def test_the_check_finds_what_is_missing():
@@ -95,8 +94,8 @@ def test_the_lessons_show_a_group_and_what_the_mask_changes(script, flags, tmp_p
 
 @pytest.mark.slow
 def test_the_ablation_gives_cheaper_steps_more_of_them(script, flags, tmp_path, no_pictures, monkeypatch, capsys):
-    evaluate, measured = train.evaluate, []
-    monkeypatch.setattr(train, "evaluate", lambda trainer: measured.append(trainer.s) or evaluate(trainer))
+    evaluate, measured = evaluation.measure, []
+    monkeypatch.setattr(evaluation, "measure", lambda trainer: measured.append(trainer.s) or evaluate(trainer))
     script("experiments/ablation.py", *flags(lr=3e-2), "--seeds", 1, "--cost", 1.5)
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[1:]]
     assert [row[1] for row in rows] == ["2", "2", "3", "3", "3"]
@@ -112,7 +111,7 @@ def test_the_example_from_python(parts, monkeypatch):
     for name in ("model", "data"):
         monkeypatch.setitem(DEFAULTS, name, (parts[name], "unused"))
     exec(example("from_python.py"), names := {})
-    lengths = [len(sample["response"]) for sample in train.describe(names["trainer"], names["batch"])]
+    lengths = [len(sample["response"]) for sample in evaluation.describe(names["trainer"], names["batch"])]
     assert names["metrics"]["reward/short"] == pytest.approx(4 - sum(lengths) / len(lengths) / 20, abs=1e-4)
 
 
@@ -152,46 +151,5 @@ def test_the_example_for_reward_models_gives_each_its_own_input(tmp_path):
     ]:
         ids = torch.tensor([tokenizer.convert_tokens_to_ids(tokens.split())])
         expected = judge(ids, token_type_ids=torch.tensor([segments])).logits.item()
-        score = train.reward.load_function(f"{tmp_path}/preferences.py:{name}")
+        score = user_reward.load_function(f"{tmp_path}/preferences.py:{name}")
         assert score([" My"], [" film"], ["any"])[0].item() == pytest.approx(expected, abs=1e-5)
-
-
-def test_the_race_gives_trl_our_work_and_leaves_out_each_first_step(script, flags, monkeypatch, capsys):
-    """TRL is no requirement, so a mock takes its place. On this clock, our steps take 1 second and the mock's 4."""
-    now, peers = [0.0], []
-
-    class Peer:
-        def __init__(self, model, reward, config, queries, *, processing_class, peft_config, callbacks):
-            self.adapters = peft_config
-            self.reward, self.config, self.queries, self.clock = reward, config, queries, callbacks[0]
-            peers.append(self)
-
-        def remove_callback(self, callback):
-            pass
-
-        def train(self):
-            now[0] += 100  # a slow start
-            for _ in range(self.config["max_steps"]):
-                now[0] += 4
-                self.clock.on_step_end()
-
-    trl = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("trl", None))
-    trl.GRPOTrainer, trl.GRPOConfig = Peer, lambda folder, **config: config
-    peft = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("peft", None))
-    peft.LoraConfig = dict
-    monkeypatch.setitem(sys.modules, "trl", trl)
-    monkeypatch.setitem(sys.modules, "peft", peft)
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(train.Trainer, "step", lambda self, step: now.insert(0, now[0] + 1))
-    script("experiments/trl_grpo.py", *flags(steps=3, batch_size=16, group_size=4), "--rounds", 2)
-
-    lines = capsys.readouterr().out.splitlines()
-    assert lines[-2] == "round 2, episodes per second: ours 16.00, TRL 4.00, ratio 4.00" and lines[-1].endswith(" 4.00")
-    peer = peers[0]
-    assert (peer.config["per_device_train_batch_size"], peer.config["num_generations"]) == (16, 4)
-    assert len(peer.queries) == 3 * 16 // 4
-    ours = train.load(parse(flags(algo="grpo", batch_size=16, group_size=4)))[0]
-    task, prompt = episode = ours.episodes(1)[4]
-    assert peer.queries[1]["prompt"] == f"[{ours.s.tasks[task]}]{prompt.question}"
-    assert peer.reward([[40, 41]], episode=[1]) == ours.score_responses([episode], [[40, 41]])[0].tolist()
-    assert peer.adapters["r"] == ours.s.lora_rank

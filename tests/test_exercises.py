@@ -85,7 +85,7 @@ def test_an_entropy_bonus(solved, tmp_path, precision):
     lm = save_lm(tmp_path, initializer_range=0.3)
     options = dict(model=lm, precision=precision, task_weights="0,0,0", recall_weight=0, steps=100, lr=1e-2)
     _, t = solved("An entropy bonus", **options)  # nothing but the bonus moves the policy
-    entropies = [-100 * t.step(step)[1]["entropy_loss"] for step in range(1, 11)]
+    entropies = [-100 * t.step(step)[1]["extra_loss"] for step in range(1, 11)]
     assert entropies[0] + 0.3 < entropies[-1] < math.log(len(t.tokenizer))
 
 

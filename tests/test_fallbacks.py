@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 from transformers import modeling_utils
 
 import train
+from run import models
 from run import sources as hub
-from run.errors import Refusal
 from run.flags import parse
+from run.refusal import Refusal
 from run.settings import DEFAULTS
 from run.sources import Sources
 
@@ -202,7 +203,7 @@ def test_a_model_in_a_bin_file_is_downloaded_once(parts, tmp_path, monkeypatch, 
     monkeypatch.setattr(modeling_utils, "has_file", lambda *args, **options: False)
     monkeypatch.setattr(modeling_utils, "is_offline_mode", lambda: False)
     monkeypatch.setattr(modeling_utils, "Thread", lambda **options: downloads.append(options) or threading.Thread())
-    (train.model.load_lm if piece == "model" else train.reward.Classifier)(str(folder))
+    (models.load_lm if piece == "model" else models.load_classifier)(str(folder))
     assert downloads == []
 
 

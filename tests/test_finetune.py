@@ -11,11 +11,11 @@ import pytest
 import torch
 import transformers
 from conftest import ROOT, TEXTS, read_json, save_classifier, save_lm
-from labels import read_labelled
+from helpers.labels import read_labelled
 
 import model
-import reward
 import train
+from run import models
 
 pytestmark = pytest.mark.slow
 ROWS = [(f"{start}{text}", int("good" in text)) for text in TEXTS for start in ("", "The film ", "My plot ")]
@@ -53,7 +53,7 @@ def test_both_models_learn_and_train_takes_them(finetune, tmp_path, flags, capsy
     before, after = map(float, re.search(r"perplexity: (\S+) -> (\S+)", printed).groups())
     assert after < 0.7 * before and float(re.search(r"accuracy: (\S+)%", printed)[1]) > 90
 
-    classifier = reward.Classifier(str(tmp_path / "out/classifier"))
+    classifier = models.load_classifier(str(tmp_path / "out/classifier"))
     z = classifier(["this movie was really"] * 2, [" bad!!", " good!!"], ["positive"] * 2)[0]
     assert z.tolist() == pytest.approx([-2.7266, 2.5570], abs=1e-3)
     train.main(flags(model=tmp_path / "out/lm", reward_model=classifier.model.name_or_path, data=source, out=tmp_path))
@@ -63,13 +63,13 @@ def test_both_models_learn_and_train_takes_them(finetune, tmp_path, flags, capsy
 def test_rescaling_can_be_turned_off(finetune, tmp_path, capsys):
     finetune(table(tmp_path / "a.csv", ROWS), "--no-rescale")
     assert "rescaled" not in capsys.readouterr().out
-    assert reward.Classifier(str(tmp_path / "out/classifier")).model.classifier.weight.abs().max() < 0.1
+    assert models.load_classifier(str(tmp_path / "out/classifier")).model.classifier.weight.abs().max() < 0.1
 
 
 def test_three_classes_become_tasks(finetune, tmp_path, capsys):
     finetune(table(tmp_path / "a.csv", [(text, text.split()[-1]) for text in TEXTS]))
     assert capsys.readouterr().out.endswith(" --tasks bad,dull,good\n")
-    assert reward.Classifier(str(tmp_path / "out/classifier")).tasks == ["bad", "dull", "good"]
+    assert models.load_classifier(str(tmp_path / "out/classifier")).tasks == ["bad", "dull", "good"]
 
 
 @pytest.mark.parametrize(
@@ -162,12 +162,10 @@ def test_classes_are_drawn_evenly_and_each_has_its_accuracy(finetune, tmp_path, 
 
 
 def test_texts_have_their_start_and_end_tokens(finetune, tmp_path, monkeypatch):
-    seen, forward = [], model.Policy.forward
-    monkeypatch.setattr(model.Policy, "forward", lambda self, *x: seen.append(x) or forward(self, *x))
-    monkeypatch.setattr("ppo.masked_mean", lambda x, mask: seen.append(mask) or x[mask].mean())
+    seen, evaluate = [], model.Policy.evaluate
+    monkeypatch.setattr(model.Policy, "evaluate", lambda self, batch: seen.append(batch) or evaluate(self, batch))
     finetune(table(tmp_path / "a.csv", ROWS), "--model", save_lm(tmp_path / "llama", "llama"))
-    (queries, responses), mask = seen[:2]
-    assert (queries == 1).all() and ((responses == 0) & mask).sum(1).tolist() == [1] * len(mask)
+    assert (seen[0].queries == 1).all() and all(tokens.index(0) == len(tokens) - 1 for tokens in seen[0].tokens)
 
 
 def test_a_huge_cell_is_cut_before_it_is_tokenized(finetune, tmp_path, monkeypatch):
@@ -180,7 +178,7 @@ def test_a_huge_cell_is_cut_before_it_is_tokenized(finetune, tmp_path, monkeypat
 
 def test_a_classifier_that_must_be_stretched_far_gets_a_warning(parts, capsys):
     rescale = runpy.run_path(str(ROOT / "examples/finetune.py"))["rescale"]
-    classifier = reward.Classifier(parts["reward_model"])
+    classifier = models.load_classifier(parts["reward_model"])
     for shrink in (1, -1):  # one of the two ranks the anchors rightly, and ends at the right scale
         classifier.model.classifier.weight.data *= shrink
         rescale(classifier.model, classifier.tokenizer)
@@ -229,7 +227,7 @@ def test_nothing_stays_of_the_encoders_own_head(finetune, tmp_path, quirk):
     encoder = save_classifier(tmp_path / "multi", labels=["a", "b", "c"])
     (tmp_path / "multi/config.json").write_text(json.dumps(read_json(tmp_path / "multi/config.json") | quirk))
     finetune(table(tmp_path / "a.csv", ROWS), "--encoder", encoder)
-    assert reward.Classifier(str(tmp_path / "out/classifier")).labels == ["negative", "positive"]
+    assert models.load_classifier(str(tmp_path / "out/classifier")).labels == ["negative", "positive"]
 
 
 def test_texts_are_cut_to_what_short_models_read(finetune, tmp_path):

@@ -9,11 +9,11 @@ import transformers
 from conftest import fails, read_json, read_lines, save_classifier, save_lm
 
 import model
-import plot
 import train
+from run.console import printable
 
 
-def test_zero_steps_reproduce_a_runs_final_figures(finished, flags, parts, tmp_path, capsys, monkeypatch):
+def test_zero_steps_reproduce_a_runs_final_figures(finished, flags, parts, tmp_path, capsys, script):
     train.main(flags(model=finished / "model", reference=parts["model"], steps=0, out=tmp_path))
     after = read_json(finished / "eval.json")["after"]
     again = read_json(tmp_path / "eval.json")
@@ -26,8 +26,7 @@ def test_zero_steps_reproduce_a_runs_final_figures(finished, flags, parts, tmp_p
     table = capsys.readouterr().out.partition("held out ")[2].partition("\n\n")[0]
     assert f"{after['positive']['reward']:.2f}" in table and "before" not in table and "noise" not in table
     (tmp_path / "rewards.png").unlink()
-    monkeypatch.setattr("sys.argv", ["plot.py", str(tmp_path)])
-    plot.main()
+    script("plot.py", tmp_path)
     assert (tmp_path / "rewards.png").exists()
 
 
@@ -42,7 +41,7 @@ def test_training_on_keeps_measuring_from_the_original(finished, trainer, parts)
     further = trainer(model=finished / "model")
     afresh = trainer(model=finished / "model", reference=finished / "model")
     batch = further.step(1)[0]
-    torch.testing.assert_close(batch.ref_logprobs, trainer().reference(batch.queries, batch.responses)[0])
+    torch.testing.assert_close(batch.ref_logprobs, trainer().reference.evaluate(batch)[0])
     assert batch.kl.abs().mean() > 0.01 > afresh.step(1)[0].kl.abs().mean()
 
 
@@ -67,10 +66,9 @@ def test_a_reference_that_cannot_score_the_policys_tokens_is_refused(tmp_path, f
 
 
 @pytest.fixture
-def sample(finished, monkeypatch, capsys):
+def sample(finished, script, capsys):
     def lines(*args, run=finished):
-        monkeypatch.setattr("sys.argv", ["model.py", str(run), "This film", *map(str, args)])
-        model.main()
+        script("model.py", run, "This film", *args)
         return capsys.readouterr().out.splitlines()
 
     return lines
@@ -89,7 +87,7 @@ def test_a_low_temperature_takes_the_likeliest_token(sample, finished):
     likeliest = lm(torch.tensor([query])).logits[0, -1].argmax().item()
     for temperature in (0, 0.001):
         line = sample("--temperature", temperature, "--tokens", 1, "--seed", 0)[-1]
-        assert line == tokenizer.decode([*query, likeliest], skip_special_tokens=True)
+        assert line == printable(tokenizer.decode([*query, likeliest], skip_special_tokens=True))
 
 
 def test_lengths_are_those_of_training_unless_tokens_are_given(sample, finished, tmp_path, monkeypatch):

@@ -9,7 +9,9 @@ import transformers
 from conftest import fails, metrics_of, read_json, save_lm
 from torch.testing import assert_close
 
+import model
 import train
+from run import results
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 LETTERS = """
@@ -22,8 +24,10 @@ def letters(prompts, completions, tasks):
 @pytest.mark.slow
 def test_a_tiny_model_learns_opposite_behaviour_and_its_export_is_the_policy(tmp_path, flags, monkeypatch):
     (tmp_path / "mine.py").write_text(LETTERS)
-    trainers, save = [], train.save_model
-    monkeypatch.setattr(train, "save_model", lambda trainer, folder: trainers.append(trainer) or save(trainer, folder))
+    trainers, save = [], results.save_model
+    monkeypatch.setattr(
+        results, "save_model", lambda trainer, folder: trainers.append(trainer) or save(trainer, folder)
+    )
     lm = save_lm(tmp_path / "lm", n_embd=64, initializer_range=0.1)
     options = dict(steps=60, batch_size=64, minibatch_size=32, lr=3e-3, kl_coef=0.05, response_tokens=4)
     train.main(
@@ -42,9 +46,10 @@ def test_a_tiny_model_learns_opposite_behaviour_and_its_export_is_the_policy(tmp
     }
     digits = {task: sum(map(str.isdigit, "".join(x["generated_text"] for x in texts[task]))) for task in texts}
     assert digits["digits"] > 50 and digits["words"] < 10
-    query = torch.tensor([generate.tokenizer.encode("[words] This film")])
-    token, logprob, _ = trainers[0].policy.sample(query, torch.tensor([0]), torch.tensor([[0.5]]))
-    assert_close(generate.model(query).logits[:, -1].log_softmax(1).gather(1, token), logprob, atol=1e-4, rtol=0)
+    query = generate.tokenizer.encode("[words] This film")
+    batch = trainers[0].policy.generate([query], tokens=1)
+    logprobs = generate.model(torch.tensor([query])).logits[:, -1].log_softmax(1)
+    assert_close(logprobs.gather(1, batch.responses), batch.logprobs, atol=1e-4, rtol=0)
 
 
 def test_the_held_out_prompts_do_not_depend_on_the_seed(trainer):
@@ -62,8 +67,8 @@ def test_another_architecture_trains_and_exports(tmp_path, flags, trainer, algo)
 
 
 def test_a_guard_that_skips_for_ever_stops_the_run(tmp_path, flags, monkeypatch):
-    monkeypatch.setattr(train.model.Policy, "recall_loss", lambda self, states, *_: states.sum() * math.nan)
-    assert "gradient is not finite" in fails(*flags(steps=9, out=tmp_path))
+    monkeypatch.setattr(model.Policy, "recall_loss", lambda self, states, *_: states.sum() * math.nan)
+    assert "gradient is not finite" in fails(*flags(steps=9, recall_weight=1, out=tmp_path))
     assert [row["skipped"] for row in metrics_of(tmp_path)] == [2] * 5
     with pytest.raises(ValueError, match="--max-ratio"):
         train.check_progress([{"updates": 0, "largest_ratio": 200}] * 5, max_ratio=100)

@@ -71,7 +71,8 @@ def test_the_maths_of_minimal_is_that_of_the_stage_files(page, capsys):
     half_of_it = ppo.value_loss(page.values, values[rows], returns[rows], mask[rows], clip=torch.inf)
     assert_close(page.value_loss, 2 * half_of_it)
     queries, responses = page.tokens.tensor_split([-s.response_tokens], dim=1)
-    assert_close(page.ref_logprobs, model.Policy(page.reference)(queries, responses)[0], atol=1e-4, rtol=0)
+    batch = model.given(queries.tolist(), responses.tolist(), queries.device)
+    assert_close(page.ref_logprobs, model.Policy(page.reference).evaluate(batch)[0], atol=1e-4, rtol=0)
     assert (page.BATCH_SIZE, page.MINIBATCH_SIZE) == (s.batch_size, s.minibatch_size)
     _, still_to_come = ppo.gae(rewards, values, mask, gamma=1, lam=1)
     assert f"explained {ppo.explained_variance(values, still_to_come, mask):+.2f}" in capsys.readouterr().out

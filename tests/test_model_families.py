@@ -8,8 +8,8 @@ import torch
 import transformers
 from conftest import END, SMALL, TEXTS, fails, make_tokenizer, openings
 
-import reward
 import train
+from run import models
 from run.flags import parse
 
 CORPUS = [*TEXTS, "[negative] [neutral] [positive] a"]
@@ -137,7 +137,7 @@ def test_the_export_is_the_trained_policy_or_the_run_is_refused(flags, tmp_path,
     assert batch.kl.abs().min() > 1e-3
     for row, (task, text) in enumerate(zip(trainer.s.tasks, texts, strict=True)):
         query, response = tokenizer.encode(f"[{task}] {text}"), torch.tensor(batch.tokens[row])
-        assert query == [token for token in batch.queries[row].tolist() if token >= 0]
+        assert query == batch.queries[row, batch.query_mask[row]].tolist()
         logits = export(torch.tensor([query + response.tolist()])).logits[0, len(query) - 1 : -1]
         logprobs = logits.log_softmax(1).gather(1, response[:, None])[:, 0]
         torch.testing.assert_close(logprobs, batch.logprobs[row, : len(response)], atol=2e-4, rtol=0)
@@ -152,12 +152,12 @@ def test_a_text_scores_in_a_batch_as_it_does_alone_in_plain_transformers(tmp_pat
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     texts = [" My", " This film was dull", " That cast"]
     expected = torch.cat([plain(**tokenizer(text, return_tensors="pt")).logits for text in texts])
-    torch.testing.assert_close(reward.Classifier(folder).logits(texts), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(models.load_classifier(folder).logits(texts), expected, atol=1e-4, rtol=0)
 
 
 def test_roberta_reads_two_tokens_fewer_than_it_has_positions(tmp_path):
-    classifier = reward.Classifier(save_classifier(tmp_path, "roberta"))
-    assert classifier.limit == 32
+    classifier = models.load_classifier(save_classifier(tmp_path, "roberta"))
+    assert classifier.tokenizer.model_max_length == 32
     torch.testing.assert_close(classifier.logits([" dull" * 9 + " good" * 30]), classifier.logits([" good" * 30]))
 
 

@@ -1,11 +1,16 @@
 """A user may override any stage of the step."""
 
+import sys
+import traceback
 import types
+from pathlib import Path
 
 import pytest
 import torch
+from conftest import ROOT
 
 import train
+from run import evaluation, results
 
 STAGES = ["rollout", "rewards", "advantages", "update"]
 
@@ -43,14 +48,14 @@ def test_overrides_steer_the_step_and_the_reports(parts):
     trainer = train.load(train.Settings(**parts), make_trainer=mine)[0]
     batch, metrics = trainer.step(1)
     assert (metrics["reward/positive"], metrics["policy_loss"]) == (7, 0)
-    assert train.evaluate(trainer)["figures"]["positive"]["reward"] == 7
-    assert {token["advantage"] for episode in train.trace(trainer, batch) for token in episode["tokens"]} == {0}
+    assert evaluation.measure(trainer)["figures"]["positive"]["reward"] == 7
+    assert {token["advantage"] for episode in results.trace(trainer, batch) for token in episode["tokens"]} == {0}
 
 
 def test_one_more_draw_in_the_rollout_repeats_no_noise(trainer):
     t, seen = trainer(minibatch_size=1), []
-    sample, rollout = t.policy.sample, t.rollout
-    t.policy.sample = lambda *inputs: seen.append(inputs[2].flatten()) or sample(*inputs)
+    generate, rollout = t.policy.generate, t.rollout
+    t.policy.generate = lambda x, **options: seen.append(options["noise"].flatten()) or generate(x, **options)
     t.rollout = lambda x, generator, every: (
         seen.append(torch.rand(1, generator=generator)) or rollout(x, generator, every)
     )
@@ -66,3 +71,24 @@ def test_a_rollout_that_is_called_directly_has_no_gradients(parts):
 
     t = train.load(train.Settings(**parts | dict(reward_model=None, reward=judge)))[0]
     assert t.rollout(t.episodes(1), t.generator(1), 0).scores.shape == (12, 1)
+
+
+def test_a_default_step_keeps_to_the_stage_files_and_to_few_functions(trainer):
+    t, functions, strays = trainer(), set(), set()
+
+    def look(frame, event, _):
+        path = Path(frame.f_code.co_filename)
+        if event == "call" and path.parent in (ROOT, ROOT / "run") and not frame.f_code.co_name.startswith("<"):
+            functions.add(f"{path.stem}.{frame.f_code.co_qualname}")
+            callers = {caller.f_code.co_qualname for caller, _ in traceback.walk_stack(frame)}
+            if path.parent != ROOT and callers & {f"Trainer.{name}" for name in STAGES}:
+                strays.add(frame.f_code.co_qualname)
+
+    sys.setprofile(look)
+    try:
+        t.step(1)
+    finally:
+        sys.setprofile(None)
+    assert {"model.Policy.generate", "model.Policy.evaluate", "ppo.gae"} <= functions
+    assert not strays
+    assert len(functions) <= 69 + 5, sorted(functions)

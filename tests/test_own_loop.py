@@ -61,11 +61,38 @@ def test_the_policy_learns_while_its_copy_and_its_calibration_stay(policy):
     assert mean.any() and torch.equal(policy.mean, mean)
 
 
-@pytest.mark.parametrize("extra", [(), (None,), (0.0,), ({},), ({"mine": 0},)])
-def test_forward_needs_no_extra_loss(policy, extra):
+def test_forward_may_return_one_extra_loss(policy):
     batch = policy.generate(PROMPTS)
-    metrics = step(policy, policy.frozen_copy(), batch, torch.arange(12.0), lambda x: policy.evaluate(batch, x) + extra)
-    assert metrics["updates"] == 2 and not metrics.get("extra_loss")
+    inputs = policy, policy.frozen_copy(), batch, torch.arange(12.0)
+    plain = step(*inputs)
+    extra = step(*inputs, lambda x: (*policy.evaluate(batch, x), torch.tensor(3.0)))
+    assert "extra_loss" not in plain and extra["extra_loss"] == 3
+
+
+def test_a_policy_calibrates_only_once_even_while_its_head_is_0(policy):
+    policy.generate(PROMPTS)
+    mean = policy.mean.clone()
+    policy.generate(PROMPTS)
+    assert mean.any() and torch.equal(policy.mean, mean)
+
+
+def test_a_response_that_an_ordinary_token_ends_decodes_alone(policy):
+    batch = policy.generate(PROMPTS, tokens=12, stop_at=list(range(400)))
+    assert batch.ended.all() and batch.tokens == batch.responses[:, :1].tolist()
+
+
+def test_the_mask_alone_says_what_is_real(policy):
+    batch = policy.generate(PROMPTS, tokens=8, stop_at=list(range(60)))
+    expected = policy.evaluate(batch)
+    batch.queries[~batch.query_mask] = 77
+    batch.responses[~batch.mask] = 78
+    assert_close(policy.evaluate(batch), expected)
+
+
+def test_one_task_needs_no_task_numbers(policy):
+    batch = policy.generate(PROMPTS)
+    inputs = "ppo", batch.logprobs, batch.values, batch.mask
+    assert_close(*(ppo.estimate_advantages(*inputs, *tasks, gamma=1, lam=1) for tasks in ([], [batch.tasks])))
 
 
 def test_a_reward_that_is_never_met_leaves_the_policy_where_it_is(policy):

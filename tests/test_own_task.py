@@ -10,6 +10,7 @@ from conftest import END, TEMPLATE, TEXTS, read_json, save_classifier, save_lm, 
 
 import data
 import model
+import reward
 import train
 from run.flags import parse
 
@@ -173,7 +174,7 @@ def test_the_kl_coefficient_follows_the_spread_and_is_printed_and_stored(setting
 def test_with_three_classes_the_kl_coefficient_follows_the_spread_too(trainer, tmp_path):
     t = trainer(reward_model=save_classifier(tmp_path / "judge", ["negative", "neutral", "positive"]))
     batch, _ = t.step(1)
-    spread = train.reward.spread(batch.scores[:, -1], batch.tasks)
+    spread = reward.spread(batch.scores[:, -1], batch.tasks)
     assert t.kl_coef == pytest.approx(spread / 10, rel=0.05) and t.kl_coef != 0.2
     assert (t.s.prompt_tokens, t.s.score_every) == (5, 2)  # all else is as in the experiment
 

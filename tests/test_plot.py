@@ -61,12 +61,11 @@ def test_seeds_become_a_band_and_the_legend_names_what_differs():
     assert len(figure.axes[0].collections) == 1
 
 
-def test_an_unfinished_run_is_drawn_and_compared(finished, tmp_path, monkeypatch):
+def test_an_unfinished_run_is_drawn_and_compared(finished, tmp_path, script):
     shutil.copy(finished / "config.json", tmp_path)
     (tmp_path / "metrics.jsonl").write_bytes((finished / "metrics.jsonl").read_bytes()[:-30])
     assert plot.draw_run(tmp_path) == [tmp_path / "training.png"]
-    monkeypatch.setattr("sys.argv", ["plot.py", str(finished), str(tmp_path), "--out", str(tmp_path / "both.png")])
-    plot.main()
+    script("plot.py", str(finished), str(tmp_path), "--out", str(tmp_path / "both.png"))
     assert (tmp_path / "both.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -78,25 +77,22 @@ def test_the_token_file_spells_out_its_responses(finished):
         assert all(token["text"] in episode["response"] for token in episode["tokens"] if token["text"].isalpha())
 
 
-def test_a_folder_that_is_no_run_gets_one_line(tmp_path, monkeypatch):
-    monkeypatch.setattr("sys.argv", ["plot.py", str(tmp_path)])
+def test_a_folder_that_is_no_run_gets_one_line(tmp_path, script):
     with pytest.raises(SystemExit, match="not a run"):
-        plot.main()
+        script("plot.py", tmp_path)
 
 
-def test_runs_from_before_and_after_an_edit_are_two_curves(finished, tmp_path, monkeypatch):
+def test_runs_from_before_and_after_an_edit_are_two_curves(finished, tmp_path, script, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("before", "after"):
         shutil.copytree(finished, name)
     figures, compare = [], plot.compare_figure
     monkeypatch.setattr(plot, "compare_figure", lambda runs: figures.append(compare(runs)) or figures[0])
-    monkeypatch.setattr("sys.argv", ["plot.py", "before", "after"])
-    plot.main()
+    script("plot.py", "before", "after")
     assert [text.get_text() for text in figures[0].legends[0].texts] == ["before (1 seed)", "after (1 seed)"]
 
 
-def test_the_picture_of_one_run_goes_where_out_says(finished, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["plot.py", str(finished), "--out", str(tmp_path / "mine")])
-    plot.main()
+def test_the_picture_of_one_run_goes_where_out_says(finished, tmp_path, script, capsys):
+    script("plot.py", str(finished), "--out", str(tmp_path / "mine"))
     assert capsys.readouterr().out == f"{tmp_path / 'mine.png'}\n"
     assert (tmp_path / "mine.png").read_bytes().startswith(b"\x89PNG")

@@ -6,7 +6,6 @@ import re
 import runpy
 import shutil
 
-import pair_data
 import pytest
 import torch
 import transformers
@@ -22,11 +21,12 @@ from conftest import (
     save_template_lm,
     save_word_lm,
 )
+from helpers import pair_data, pair_files
 from torch import tensor
 
 import model
-import reward
 import train
+from run import models
 
 pytestmark = pytest.mark.slow
 pairs, reward_model, dpo = (runpy.run_path(ROOT / f"examples/{name}.py") for name in ("pairs", "reward_model", "dpo"))
@@ -44,7 +44,7 @@ def save(path, rows):
 @pytest.fixture
 def fit(script, parts, tmp_path, monkeypatch):
     """fit("dpo", rows) runs an example on these pairs, into tmp_path / "out"."""
-    monkeypatch.setattr(model, "has_bf16", lambda device: False)
+    monkeypatch.setattr("run.device.has_bf16", lambda device: False)
     encoder = save_classifier(tmp_path / "encoder", head=False)
     transformers.AutoConfig.from_pretrained(encoder, initializer_range=0.02).save_pretrained(encoder)
     models = {
@@ -75,7 +75,9 @@ def test_the_reward_model_learns_a_planted_preference_and_ppo_takes_it(fit, tmp_
     fit("reward_model", PLANTED, "--lr", 3e-3, "--minibatch-size", 4)
     assert int(re.search(r"held-out agreement: (\d+)%", capsys.readouterr().out)[1]) >= 95
     prompts, chosen, rejected = zip(*(row.values() for row in PLANTED), strict=True)
-    z, _ = reward.Classifier(str(tmp_path / "out"))(prompts * 2, chosen + rejected, ["positive"] * 2 * len(prompts))
+    z, _ = models.load_classifier(str(tmp_path / "out"))(
+        prompts * 2, chosen + rejected, ["positive"] * 2 * len(prompts)
+    )
     assert z[: len(prompts)].mean() > 1 and (z.mean(), z.std()) == pytest.approx((0, 2), abs=0.3)
     train.main(flags(preset="plain", reward_model=tmp_path / "out", out=tmp_path / "run"))
     assert list(read_json(tmp_path / "run/eval.json")["after"]) == ["positive"]
@@ -85,7 +87,7 @@ def test_dpo_learns_a_planted_preference_and_saves_a_plain_model(fit, parts, tmp
     fit("dpo", PLANTED, "--lr", 3e-3, "--reward-model", parts["reward_model"])
     *_, sentiment, log_ratios, agreement = capsys.readouterr().out.splitlines()
     assert re.fullmatch(r"positive: \d+% -> \d+%", sentiment) and agreement.startswith("held-out agreement: 100% of")
-    _, held_out = pair_data.split(pair_data.read(str(tmp_path / "pairs.jsonl")))
+    _, held_out = pair_data.split(pair_files.read(str(tmp_path / "pairs.jsonl")))
     before, after = (model.load_lm(str(x)) for x in (parts["model"], tmp_path / "out"))
     before, after = (dpo["response_logprobs"](model.Policy(lm), its, held_out) for lm, its in (before, after))
     assert log_ratios.endswith("chosen {:+.2f}, rejected {:+.2f}".format(*(after - before).mean(1)))
@@ -121,7 +123,7 @@ def test_logits_are_computed_only_where_the_sides_differ(parts):
 
 
 def test_dpo_learns_to_stop_and_needs_no_classifier_for_it(fit, parts, tmp_path, monkeypatch):
-    monkeypatch.setattr(reward, "load_classifier", None)
+    monkeypatch.setattr(models, "load_classifier", lambda *args, **options: pytest.fail("it loads a classifier"))
     fit("dpo", [row | dict(rejected=" good film") for row in PLANTED[:200]], "--lr", 3e-3)
     chances = []
     for folder in (parts["model"], tmp_path / "out"):
@@ -192,7 +194,7 @@ def test_pairs_are_ranked_by_the_classifier_and_spare_the_held_out_prompts(scrip
     script("examples/pairs.py", *pieces, "--count", 60, "--out", tmp_path / "pairs.jsonl")
     rows, t = read_lines(tmp_path / "pairs.jsonl"), trainer()
     chosen, rejected = (t.scorer.logits([x["prompt"] + x[key] for x in rows])[:, 1] for key in ("chosen", "rejected"))
-    assert not any(pair_data.lacks_space(*row.values()) for row in rows)
+    assert not any(pair_files.lacks_space(*row.values()) for row in rows)
     assert len(rows) > 40 and (chosen > rejected - 0.1).all() and (chosen - rejected).mean() > 0.3
     assert not {row["prompt"] for row in rows} & {prompt.question for prompt in t.held_out}
     with pytest.raises(SystemExit, match="is taken"):
@@ -211,7 +213,7 @@ def test_held_out_pairs_are_never_trained_on(fit, tmp_path, monkeypatch, name):
     counts, logsigmoid = [], torch.nn.functional.logsigmoid
     monkeypatch.setattr(torch.nn.functional, "logsigmoid", lambda x: counts.append(len(x)) or logsigmoid(x))
     fit(name, PLANTED[:40])
-    assert sum(counts) == len(pair_data.split(pair_data.read(str(tmp_path / "pairs.jsonl")))[0]) < 40
+    assert sum(counts) == len(pair_data.split(pair_files.read(str(tmp_path / "pairs.jsonl")))[0]) < 40
 
 
 @pytest.mark.parametrize("name", ["reward_model", "dpo"])
@@ -250,12 +252,12 @@ def test_a_decoder_whose_scores_cannot_be_centred_is_refused(fit, tmp_path):
         fit("reward_model", PLANTED, "--encoder", decoder)
 
 
-@pytest.mark.parametrize("name", ["reward_model", "dpo"])
-def test_the_method_needs_only_the_files_that_its_first_lines_name(name):
+@pytest.mark.parametrize("name, after_the_method", [("reward_model", "\nparser = "), ("dpo", "\nTOKENS = ")])
+def test_the_method_needs_only_the_files_that_its_first_lines_name(name, after_the_method):
     source = (ROOT / f"examples/{name}.py").read_text("utf-8")
     named = re.findall(r"(\w+)\.py", re.search("To copy the method.*", source)[0])
-    method = source[source.index("\ndef ") : source.index("# The method ends here")]
-    used = set(re.findall(r"(?<![\w.])(pair_data|pair_flags|data|model|reward|Sources|Refusal)\.[a-zA-Z]", method))
+    method = source[source.index("\ndef ") : source.index(after_the_method)]
+    used = set(re.findall(r"(?<![\w.])(pair_data|pair_flags|data|models?|reward|Sources|Refusal)\.[a-zA-Z]", method))
     assert used and used <= set(named)
 
 
@@ -301,13 +303,13 @@ def test_a_huge_cell_is_skipped_untokenized_and_a_huge_file_refused_unread(fit, 
     monkeypatch.setattr(kind, "encode", lambda self, x, **y: lengths.append(len(x)) or encode(self, x, **y))
     fit(name, [*PLANTED[:20], PLANTED[0] | dict(chosen=" film" * 10**4)])
     assert "1 too long" in capsys.readouterr().out and 0 < max(lengths) < 100
-    monkeypatch.setattr("data.MAX_BYTES", 10)
+    monkeypatch.setattr("run.rows.MAX_BYTES", 10)
     with pytest.raises(SystemExit, match="the limit for a file"):
         fit(name, ["not JSON, which would show if it were read"])
 
 
 def test_a_pair_is_the_best_and_the_worst_of_its_samples(trainer, monkeypatch):
     t, seen = trainer(), []
-    t.scorer = lambda prompts, completions, tasks: seen.extend(completions) or (tensor([1, 2, 0]), None)
+    t.scorer = lambda prompts, completions, *_: seen.extend(completions) or (tensor([1, 2, 0]), None)
     monkeypatch.setitem(pairs["make_pairs"].__globals__, "lacks_space", lambda *texts: False)
     assert [pair[1:3] for pair in pairs["make_pairs"](t, 1)] == [(seen[1], seen[2])]

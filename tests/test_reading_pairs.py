@@ -5,13 +5,14 @@ import json
 import random
 
 import datasets
-import pair_data
 import pyarrow.parquet
 import pytest
 from conftest import END, TEMPLATE, make_tokenizer
-from pair_data import EARLY_PARTING, INCOMPLETE
+from helpers import pair_data, pair_files
+from helpers.pair_files import EARLY_PARTING, INCOMPLETE
 
 import data
+from run.prompts import through_template
 
 
 def turn(role):
@@ -29,7 +30,7 @@ HUMAN = "\n\nHuman: Why?\n\nAssistant:"
 def read(tmp_path):
     def call(rows, *columns, **options):
         (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
-        return pair_data.read(str(tmp_path / "a.json"), columns, **options)
+        return pair_files.read(str(tmp_path / "a.json"), columns, **options)
 
     return call
 
@@ -189,7 +190,7 @@ def test_every_form_in_every_kind_of_file_gives_the_same_tokens(tmp_path, monkey
         for form, rows in enumerate(forms):
             (folder := tmp_path / f"{number}-{form}").mkdir()
             for name in names:
-                pairs = pair_data.read(save(folder / name, rows), chat=chat)
+                pairs = pair_files.read(save(folder / name, rows), chat=chat)
                 texts = [pair_data.render(side, tokenizer) for pair in pairs for side in pair_data.sides(pair)]
                 assert [data.encode(text, tokenizer) for text in texts] == expected, (rows[0], name)
                 assert not any(pair.fault for pair in pairs)
@@ -207,4 +208,4 @@ def test_a_chat_needs_a_template_that_takes_it(template, cause):
     tokenizer = make_tokenizer()
     tokenizer.chat_template = template
     with pytest.raises(ValueError, match=cause):
-        pair_data.render(QUESTION + YES, tokenizer)
+        through_template(QUESTION + YES, tokenizer)

@@ -5,9 +5,11 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-from conftest import ROOT, TEXTS, make_tokenizer, openings
+from conftest import ROOT, TEXTS, make_tokenizer, openings, read_texts
 
 import data
+from run import rows
+from run.rows import read_rows
 
 CELLS = ["NA", "007", 'Long, "slow"; café', "null", "1.50"]
 QUOTED = ["NA", "007", '"Long, ""slow""; café"', "null", "1.50"]
@@ -30,17 +32,17 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_every_cell_stays_the_text_it_was(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name].encode())
-    assert list(data.read_texts(str(tmp_path / name))) == CELLS
+    assert list(read_texts(str(tmp_path / name))) == CELLS
 
 
 def test_parquet_and_another_column(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"id": range(6), " Review": [None, *CELLS]}), tmp_path / "a.parquet")
-    assert list(data.read_texts(str(tmp_path / "a.parquet"), "review")) == CELLS
+    assert list(read_texts(str(tmp_path / "a.parquet"), "review")) == CELLS
 
 
 def test_a_cell_may_be_long_and_span_lines(tmp_path):
     (tmp_path / "a.csv").write_bytes(b'id,text\r\n1,"a\r\n' + b"b" * 200_000 + b'"\r\n')
-    assert list(data.read_texts(str(tmp_path / "a.csv"))) == ["a\n" + "b" * 200_000]
+    assert list(read_texts(str(tmp_path / "a.csv"))) == ["a\n" + "b" * 200_000]
 
 
 @pytest.mark.parametrize(
@@ -78,54 +80,42 @@ def test_a_cell_may_be_long_and_span_lines(tmp_path):
 def test_a_bad_file_is_explained(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
-        list(data.read_texts(str(tmp_path / name)))
+        list(read_texts(str(tmp_path / name)))
 
 
 @pytest.mark.parametrize("content", ["Good film\t1\nBad film\t0\nDull\t0", '"0","1467","Bad film"\n"4","1468","Good"'])
 def test_a_label_is_never_taken_for_the_name_of_a_column(tmp_path, content):
     (tmp_path / "a.tsv").write_text(content)
     with pytest.raises(ValueError, match="add a header"):
-        list(data.read_texts(str(tmp_path / "a.tsv"), "0"))
+        list(read_texts(str(tmp_path / "a.tsv"), "0"))
 
 
 def test_columns_that_pandas_numbered_and_cells_that_only_resemble_rows_are_read(tmp_path):
     (tmp_path / "a.csv").write_text(',0\n0,"It cost\n1,000 dollars"\n1,"Faults:\n1, the plot"')
-    assert list(data.read_texts(str(tmp_path / "a.csv"), "0")) == ["It cost\n1,000 dollars", "Faults:\n1, the plot"]
+    assert list(read_texts(str(tmp_path / "a.csv"), "0")) == ["It cost\n1,000 dollars", "Faults:\n1, the plot"]
 
 
-@pytest.mark.parametrize("kind", ["saved", "saved splits", "no train split", "configurations"])
-def test_a_data_set_folder_is_read_or_gets_the_librarys_whole_cause(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    dataset, folder = datasets.Dataset.from_dict({"text": CELLS}), tmp_path / "set"
-    if kind.startswith("saved"):
-        (dataset if kind == "saved" else datasets.DatasetDict(train=dataset, test=dataset)).save_to_disk(folder)
-    else:
-        dataset.to_parquet(folder / "test.parquet")
-    if kind == "configurations":
-        configs = "".join(f"- config_name: {name}\n  data_files: test.parquet\n" for name in ("en", "fr"))
-        (folder / "README.md").write_text(f"---\nconfigs:\n{configs}---\n")
-    try:
-        texts = list(data.read_texts(str(folder)))
-    except OSError as error:
-        assert str(error) == str(error.__cause__) != ""
-        dataset.to_parquet(tmp_path / "part.parquet")
-        texts = list(data.read_texts(str(tmp_path / "part.parquet")))
-    assert texts == CELLS
-
-
-def test_texts_that_open_alike_name_the_flag_that_helps():
-    tokenizer = make_tokenizer()
-    texts = [f"This film was good {text}" for text in TEXTS]
+def test_texts_that_open_alike_name_the_flag_that_helps(trainer, tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(f"This film was good {text}" for text in TEXTS))
     with pytest.raises(ValueError, match="raise --prompt-tokens"):
-        data.split_prompts(openings(texts, tokenizer, 4), held_out=1)
-    assert all(data.split_prompts(openings(texts, tokenizer, 5), held_out=1))
+        trainer(data=tmp_path / "a.txt", prompt_tokens=4)
+    assert trainer(data=tmp_path / "a.txt", prompt_tokens=5).held_out
+
+
+def test_a_data_set_folder_gives_its_train_split(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    datasets.Dataset.from_dict({"text": ["other"]}).to_parquet(tmp_path / "set/test.parquet")
+    with pytest.raises(OSError, match="train"):
+        list(read_texts(str(tmp_path / "set")))
+    datasets.Dataset.from_dict({"text": CELLS}).to_parquet(tmp_path / "set/train.parquet")
+    assert list(read_texts(str(tmp_path / "set"))) == CELLS
 
 
 def test_a_file_over_the_limit_is_refused_unread(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "MAX_BYTES", 3)
+    monkeypatch.setattr(rows, "MAX_BYTES", 3)
     (tmp_path / "a.txt").write_bytes(b"\xff" * 4)
     with pytest.raises(ValueError, match="limit"):
-        next(data.read_texts(str(tmp_path / "a.txt")))
+        next(read_texts(str(tmp_path / "a.txt")))
 
 
 def test_a_prompt_is_the_first_tokens_or_all_of_a_short_text():
@@ -163,7 +153,7 @@ def test_a_query_is_what_the_plain_tokenizer_makes_of_its_text(bos):
 
 
 def test_the_built_in_openings_are_distinct():
-    openings = list(data.read_texts(str(ROOT / "prompts.txt")))
+    openings = list(read_texts(str(ROOT / "prompts.txt")))
     assert len({tuple(text.split()[:5]) for text in openings}) == len(openings) > 950
 
 
@@ -171,11 +161,11 @@ def test_the_built_in_openings_are_distinct():
 def test_a_valid_csv_is_read_as_the_standard_says(tmp_path, delimiter):
     text = f"My score out of ten{delimiter}8\nA fine film"
     (tmp_path / "a.csv").write_text(f'id{delimiter}text\n1{delimiter}"{text}"')
-    assert list(data.read_texts(str(tmp_path / "a.csv"))) == [text]
+    assert list(read_texts(str(tmp_path / "a.csv"))) == [text]
 
 
 @pytest.mark.parametrize("header, answer", [("question, answer", "6"), ("question,answer", " 6")])
 def test_a_space_after_the_separator_is_dropped_if_the_header_has_one_too(tmp_path, header, answer):
     (tmp_path / "quiz.csv").write_text(f"{header}\n3+3?, 6\n")
-    (row,) = data.read_rows(str(tmp_path / "quiz.csv"), {"question": "", "answer": ""})
+    (row,) = read_rows(str(tmp_path / "quiz.csv"), {"question": "", "answer": ""})
     assert row.get("answer") == answer

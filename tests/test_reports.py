@@ -9,10 +9,12 @@ import pytest
 from conftest import estimate, paper_batch, prompt, read_json, read_lines, save_lm
 from torch import tensor
 
-import reward
+import model
 import train
+from run import evaluation, results
 from run.console import say, show, show_table
 from run.errors import command_line
+from run.metrics import step_metrics
 
 
 def test_a_run_says_what_it_is_made_of(flags, parts, tmp_path, capsys, no_pictures):
@@ -29,14 +31,14 @@ def test_a_run_says_what_it_is_made_of(flags, parts, tmp_path, capsys, no_pictur
 @pytest.mark.parametrize("warned", [True, False])
 def test_the_report_warns_of_a_policy_that_says_nothing(flags, tmp_path, capsys, monkeypatch, warned):
     if warned:
-        monkeypatch.setattr(train.model, "draw_token", lambda probabilities, u: 0 * u.long()[:, None])
+        monkeypatch.setattr(model, "draw_token", lambda probabilities, u: 0 * u.long()[:, None])
     train.main(flags(stop_at_eos=True, steps=0, out=tmp_path))
     assert ("Warning: 100% of the positive responses are empty" in capsys.readouterr().out) == warned
 
 
 def test_a_steps_metrics(trainer):
     returns = tensor([[2.0, 2, 0, 0], [0, 2, 1, 50]])
-    metrics = train.measure(trainer(recall_weight=0.5), paper_batch(), returns, {"recall_loss": 0.3})
+    metrics = step_metrics(trainer(recall_weight=0.5), paper_batch(), returns, {"extra_loss": 0.3})
     expected = {
         "reward/negative": 2,
         "reward/positive": 4,
@@ -65,19 +67,19 @@ def test_held_out_figures(trainer, monkeypatch):
     expected |= dict(hit_rate_se=0.5, kl_se=0.5, objective_se=0.75, response_length=3.5)
     expected["cut_off_rate"] = math.nan
     expected["objective"] = 3 - 0.5 * 2.5
-    assert train.evaluate(t)["figures"]["positive"] == pytest.approx(expected, nan_ok=True)
+    assert evaluation.measure(t)["figures"]["positive"] == pytest.approx(expected, nan_ok=True)
 
 
 def test_evaluation_uses_each_held_out_prompt_for_each_task(trainer):
     t = trainer()
-    asked = [(sample["task"], sample["prompt"]) for sample in train.evaluate(t)["samples"]]
+    asked = [(sample["task"], sample["prompt"]) for sample in evaluation.measure(t)["samples"]]
     assert asked == [(task, t.tokenizer.decode(x.tokens)) for task in t.s.tasks for x in t.held_out]
 
 
 def test_the_objective_is_reward_less_the_price_of_kl(trainer):
     t = trainer(kl_coef=0.5, kl_weights="1,2,0", lr=1e-2)
     t.step(1)
-    metrics, figures = t.step(2)[1], train.evaluate(t)["figures"]
+    metrics, figures = t.step(2)[1], evaluation.measure(t)["figures"]
     for task, price in dict(negative=0.5, neutral=1, positive=0).items():
         assert metrics[f"objective/{task}"] == pytest.approx(metrics[f"reward/{task}"] - price * metrics[f"kl/{task}"])
         assert figures[task]["objective"] == pytest.approx(figures[task]["reward"] - price * figures[task]["kl"])
@@ -98,16 +100,16 @@ def test_figures_ignore_what_follows_the_end(trainer, tmp_path, monkeypatch):
     monkeypatch.setattr(dirty, "rollout", spoil)
     figures = clean.step(1)[1]
     assert figures["response_length"] < 5 and dirty.step(1)[1] == figures
-    assert train.evaluate(dirty) == train.evaluate(clean)
+    assert evaluation.measure(dirty) == evaluation.measure(clean)
 
 
 def test_the_trace_shows_the_extreme_advantages_and_what_made_them(trainer):
     t = trainer(tasks="positive", score_every=0, kl_weights=1)
     batch = t.step(2)[0]
     batch.ref_logprobs = batch.logprobs - 2
-    episodes, advantages = train.trace(t, batch), estimate(t, batch)[0]
+    episodes, advantages = results.trace(t, batch), estimate(t, batch)[0]
     shown = [token["advantage"] for episode in episodes for token in episode["tokens"]]
-    assert (min(shown), max(shown)) == pytest.approx([t.s.reward_scale * x.item() for x in advantages.aminmax()])
+    assert (min(shown), max(shown)) == pytest.approx([t.unit * x.item() for x in advantages.aminmax()])
     assert [token["kl_penalty"] for token in episodes[0]["tokens"]] == pytest.approx([-2 * t.kl_coef] * 6, abs=1e-5)
     assert [token["task_reward"] for token in episodes[0]["tokens"]] == [0] * 5 + [episodes[0]["reward"]]
 
@@ -132,7 +134,7 @@ def test_the_start_shows_a_whole_query(flags, tmp_path, capsys, no_pictures):
 )
 def test_an_unchanged_model_is_seldom_called_learned(prompts, draw):
     r = random.Random(0)
-    verdicts = [reward.verdict(*([draw(r) for _ in range(prompts)] for _ in range(2))) for _ in range(1000)]
+    verdicts = [evaluation.verdict(*([draw(r) for _ in range(prompts)] for _ in range(2))) for _ in range(1000)]
     assert verdicts.count("learned") <= 50 and verdicts.count("worse") <= 50
 
 
@@ -140,8 +142,8 @@ def test_a_real_change_gets_its_verdict_even_among_prompts_that_differ_far_more(
     r = random.Random(0)
     before = [100 * prompt + r.gauss(0, 1) for prompt in range(200)]
     after = [100 * prompt + r.gauss(0.5, 1) for prompt in range(200)]
-    assert (reward.verdict(before, after), reward.verdict(after, before)) == ("learned", "worse")
-    assert reward.verdict(before, before) == "no change beyond noise"
+    assert (evaluation.verdict(before, after), evaluation.verdict(after, before)) == ("learned", "worse")
+    assert evaluation.verdict(before, before) == "no change beyond noise"
 
 
 @pytest.mark.parametrize("size", [1e-6, 1, 1e9])

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import data
 import reward
+import train
+from run import evaluation, models
 from run.console import report
 
 TASKS = ["negative", "neutral", "positive"]
@@ -87,18 +89,18 @@ def test_a_character_across_prompt_and_response_stays_whole():
     [(["POSITIVE", "NEGATIVE"], [1.5, -9.0]), (["negative", "positive"], [-9.0, 1.5]), (["LABEL_0"], [1.5])],
 )
 def test_z_is_the_positive_class_by_name_or_the_only_output(tmp_path, labels, logits):
-    assert scores(reward.Classifier(save_classifier(tmp_path, labels, logits))) == [[-1.5, 1, 1.5], [0, 0, 1]]
+    assert scores(models.load_classifier(save_classifier(tmp_path, labels, logits))) == [[-1.5, 1, 1.5], [0, 0, 1]]
 
 
 def test_unnamed_labels_need_the_flag(tmp_path, flags):
     name = save_classifier(tmp_path, ["LABEL_0", "LABEL_1"], [2.0, -9.0])
     assert "--positive-label" in fails(*flags(reward_model=name))
-    assert scores(reward.Classifier(name, positive_label="LABEL_0"))[0] == [-2, 0, 2]
+    assert scores(models.load_classifier(name, positive_label="LABEL_0"))[0] == [-2, 0, 2]
 
 
 def test_three_classes_pay_log_probabilities(tmp_path):
     labels = ["neutral", "positive", "Anger"]
-    rewards, hits = scores(reward.Classifier(save_classifier(tmp_path, labels, [2.0, 0.0, -1.0]), labels), labels)
+    rewards, hits = scores(models.load_classifier(save_classifier(tmp_path, labels, [2.0, 0.0, -1.0]), labels), labels)
     assert rewards == pytest.approx([-0.1698, -2.1698, -3.1698], abs=1e-4) and hits == [1, 0, 0]
 
 
@@ -106,19 +108,20 @@ def test_an_untrained_head_is_refused(tmp_path, flags):
     assert "random" in fails(*flags(reward_model=save_classifier(tmp_path, head=False)))
 
 
-def test_a_long_text_loses_its_beginning_and_we_say_so_once(parts, capsys):
-    classifier = reward.Classifier(parts["reward_model"])
+def test_a_long_text_loses_its_beginning_and_the_run_says_so_once(parts, flags, tmp_path, capsys, no_pictures):
+    classifier = models.load_classifier(parts["reward_model"])
     ending = " good" * 509 + " bad"
-    for _ in range(2):
-        assert_close(classifier.logits([" dull" * 90 + ending]), classifier.logits([ending]), atol=0, rtol=0)
-    assert capsys.readouterr().err.count("reads 512 tokens") == 1
+    assert_close(classifier.logits([" dull" * 90 + ending]), classifier.logits([ending]), atol=0, rtol=0)
+    (tmp_path / "long.txt").write_text("\n".join(text + " good" * 520 for text in TEXTS[:2]))
+    train.main(flags(data=tmp_path / "long.txt", prompt_tokens=0, batch_size=2, out=tmp_path / "run"))
+    assert capsys.readouterr().out.count("reads 512 tokens") == 1
 
 
 def test_a_gpt_style_classifier_without_padding_scores_alike_in_a_batch(tmp_path):
     save_lm(tmp_path)
     transformers.GPT2ForSequenceClassification.from_pretrained(tmp_path, num_labels=1).save_pretrained(tmp_path / "c")
     make_tokenizer().save_pretrained(tmp_path / "c")
-    classifier = reward.Classifier(str(tmp_path / "c"))
+    classifier = models.load_classifier(str(tmp_path / "c"))
     assert_close(classifier.logits([" film", TEXTS[0]])[:1], classifier.logits([" film"]))
 
 
@@ -131,8 +134,8 @@ def test_a_misbehaving_reward_is_named(tmp_path, flags, answer):
 
 
 def test_collapse_is_measured_and_reported(capsys):
-    assert reward.distinct_2([[7] * 20]) == 1 / 19
-    assert reward.distinct_2([[1, 2, 3], [1, 2], [4]]) == 2 / 3
+    assert evaluation.distinct_2([[7] * 20]) == 1 / 19
+    assert evaluation.distinct_2([[1, 2, 3], [1, 2], [4]]) == 2 / 3
     healthy = dict(reward=1, hit_rate=1, kl=1, distinct_2=0.9, perplexity=9, empty_rate=0, cut_off_rate=0)
     samples = [dict(task="positive", prompt="", response=" good" * 20, reward=4)]
     healthy["response_length"] = 20

@@ -11,8 +11,9 @@ from torch.testing import assert_close
 
 import ppo
 import train
-from run.errors import flag
+from run import evaluation
 from run.flags import parse
+from run.refusal import flag
 from run.settings import PRESETS
 
 
@@ -61,7 +62,7 @@ def test_the_plain_preset_is_the_textbook(trainer, tmp_path):
     batch, _ = t.step(2)
     rewards = -0.1 * (batch.logprobs - batch.ref_logprobs)
     rewards[:, -1] += batch.scores[:, 0]
-    advantages, returns = ppo.gae(rewards / t.s.reward_scale, batch.values, batch.mask, gamma=1, lam=0.95)
+    advantages, returns = ppo.gae(rewards / t.unit, batch.values, batch.mask, gamma=1, lam=0.95)
     assert_close(estimate(t, batch), (advantages - advantages.mean(), returns))
     assert t.controls == [[]] and t.s.recall_weight == 0
 
@@ -89,7 +90,7 @@ def test_a_reward_can_be_a_plain_function(parts, tmp_path):
     options = parts | dict(reward_model=None, reward=length, tasks=["long"])
     t = train.load(train.Settings(**options))[0]
     batch, _ = t.step(1)
-    assert batch.scores[:, -1].tolist() == [len(sample["response"]) for sample in train.describe(t, batch)]
+    assert batch.scores[:, -1].tolist() == [len(sample["response"]) for sample in evaluation.describe(t, batch)]
     folder = train.train(train.Settings(**options, out=tmp_path))
     assert read_json(folder / "config.json")["reward"] == "<length>"
 

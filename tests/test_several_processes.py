@@ -14,23 +14,25 @@ pytestmark = pytest.mark.processes
 linux = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 # Records each gradient of a run. In step 2 the last process alone meets a spike.
 RECORDER = """
-import sys, torch, train
+import sys, torch, model, plot, train
+from run import parallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-gradients, step, forward = [], train.Trainer.step, train.model.Policy.forward
+gradients, steps, step, forward = [], [0], train.Trainer.step, model.Policy.forward
 
-def spiked_step(self, number):
-    spike = 50 * (number == 2 and train.parallel.rank() == train.parallel.processes() - 1)
-    self.policy.forward = lambda *x: (lambda logprobs, states: (logprobs + spike, states))(*forward(self.policy, *x))
-    return step(self, number)
+def spiked_forward(self, batch, rows):
+    logprobs, states = forward(self, batch, rows)
+    spike = torch.is_grad_enabled() and steps[-1] == 2 and parallel.rank() == parallel.processes() - 1
+    return logprobs + 50 * spike, states
 
 def record(optimizer, *_):
     gradients.append(torch.cat([p.grad.flatten() for group in optimizer.param_groups for p in group["params"]]))
 
-train.Trainer.step, train.plot.draw_run = spiked_step, print
+train.Trainer.step = lambda self, number: steps.append(number) or step(self, number)
+model.Policy.forward, plot.draw_run = spiked_forward, print
 register_optimizer_step_pre_hook(record)
 train.main(sys.argv[2:])
-torch.save(gradients, f"{sys.argv[1]}{train.parallel.rank()}.pt")
+torch.save(gradients, f"{sys.argv[1]}{parallel.rank()}.pt")
 """
 FRAGILE = """
 import os
@@ -55,6 +57,7 @@ def test_two_processes_compute_the_gradient_of_one_and_skip_together(tmp_path, f
     # Responses of unequal length, a process without some task, and a last minibatch of one row.
     lm = save_lm(tmp_path / "lm", eos_token_id=list(range(60)))
     options = flags(model=lm, stop_at_eos=True, steps=3, batch_size=5, minibatch_size=4, lr=1e-6, max_grad_norm="inf")
+    options.append("--recall-weight=0.3")
     with ThreadPoolExecutor() as pool:
         command = [tmp_path / "record.py", tmp_path / "one", *options, "--out", tmp_path / "a"]
         alone = pool.submit(python, *command, env=os.environ | {"PYTHONPATH": str(ROOT)})
@@ -82,10 +85,10 @@ def test_one_process_failing_ends_both(tmp_path, flags):
 # The hub refuses the default to the first process alone. Each process loads a folder whose name it prints.
 DISAGREEING = """
 import os
-from run import parallel, sources
+from run import device, sources
 sources.reason_to_replace = lambda name, dataset: "refused" if os.environ["RANK"] == "0" else None
 sources.DEFAULTS["model"] = ("default", "replacement")
-parallel.start("cpu", None)
+device.start("cpu")
 sources.Sources().load("model", None, lambda name: print(f"loads {name}"))
 """
 

@@ -1,4 +1,4 @@
-"""Each file copied alone, and the project installed."""
+"""The stage files: their commands, that they can be copied alone, and the project installed."""
 
 import ast
 import json
@@ -10,30 +10,41 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import ROOT, TEXTS, python, read_json
-
-import data
-import model
+from conftest import ROOT, TEXTS, python, read_json, save_chat_lm
 
 
 @pytest.fixture(scope="module")
 def printed(tmp_path_factory, parts, finished):
-    """The lines that each file prints when it runs alone in a folder."""
+    """The lines that each file's command prints."""
     commands = {
         "data.py": [parts["data"], "--model", parts["model"]],
         "model.py": [finished, "This film"],
         "reward.py": ["a good film", "--reward-model", parts["reward_model"]],
         "ppo.py": [],
     }
+    folder = tmp_path_factory.mktemp("elsewhere")
     with ThreadPoolExecutor() as pool:
-        jobs = {name: pool.submit(alone, name, tmp_path_factory.mktemp("alone"), *commands[name]) for name in commands}
+        jobs = {name: pool.submit(lines_of, ROOT / name, *commands[name], cwd=folder) for name in commands}
     return lambda name: jobs[name].result()
 
 
-def alone(name, folder, *args):
-    result = python(shutil.copy(ROOT / name, folder), *args, cwd=folder)
+def lines_of(*command, **options):
+    result = python(*command, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout.split("\n")[:-1]
+
+
+@pytest.mark.processes
+def test_the_template_trains_with_three_files_beside_it(tmp_path):
+    for name in ("model.py", "reward.py", "ppo.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    source = (ROOT / "examples/chat.py").read_text("utf-8")
+    constants = dict(MODEL=save_chat_lm(tmp_path / "lm"), LR=1e-2, TOKENS=4, TOPICS=["kite"] * 32)
+    for name, value in constants.items():
+        source = re.sub(rf"^{name} = .*", f"{name} = {value!r}", source, flags=re.M)
+    (tmp_path / "chat.py").write_text(source)
+    before, after = map(int, re.findall(r"\d+", lines_of("chat.py", cwd=tmp_path)[-1]))
+    assert after > before + 30
 
 
 @pytest.mark.processes
@@ -47,13 +58,12 @@ def test_model(printed):
     assert [line.partition(" This film")[0] for line in lines] == ["[negative]", "[neutral]", "[positive]"]
 
 
-def test_line_breaks_and_terminal_codes_are_printed_as_escapes(monkeypatch, capsys, tmp_path, parts, finished):
-    text, shown = "a\rb\nc\x1bd\x85e\u2028é\tf", r"a\rb\nc\x1bd\x85e\u2028" + "é\tf"
+def test_line_breaks_and_terminal_codes_are_printed_as_escapes(script, capsys, tmp_path, parts, finished):
+    text, shown = "a\rb\nc\x1bd\x85e\u2028é\tf", r"a\rb\nc\x1bd\x85e\u2028é\tf"
     (tmp_path / "texts.json").write_text(json.dumps([text]))
     data_args = [tmp_path / "texts.json", "--model", parts["model"], "--prompt-tokens", 30]
-    for module, args, count in ((data, data_args, 1), (model, [finished, text], 3)):
-        monkeypatch.setattr(sys, "argv", ["file.py", *map(str, args)])
-        module.main()
+    for command, args, count in (("data.py", data_args, 1), ("model.py", [finished, text], 3)):
+        script(command, *args)
         assert [shown in line for line in capsys.readouterr().out.splitlines()] == [True] * count
 
 
@@ -73,7 +83,7 @@ def test_ppo(printed):
 def test_plot_without_torch(tmp_path, finished):
     shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("*.png"))
     (tmp_path / "torch.py").write_text("raise ImportError")
-    assert len(alone("plot.py", tmp_path, "run")) == 3
+    assert len(lines_of(ROOT / "plot.py", "run", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)})) == 3
     assert (tmp_path / "run/tokens.png").read_bytes() == (finished / "tokens.png").read_bytes()
 
 
@@ -87,17 +97,20 @@ def imports_of(*paths):
 OURS = {"run", *(path.stem for path in ROOT.glob("*.py"))}
 
 
-def test_the_stage_files_import_nothing_of_ours_and_run_imports_none_of_them():
+def test_the_stage_files_import_nothing_of_ours():
     assert not OURS & imports_of(*set(ROOT.glob("*.py")) - {ROOT / "train.py"})
-    assert OURS & imports_of(*ROOT.glob("run/*.py")) == {"run"}
+
+
+def test_run_knows_train_only_for_its_types():
+    for path in ROOT.glob("run/**/*.py"):
+        source = re.sub(r"if TYPE_CHECKING:\n.*\n", "", path.read_text("utf-8"))
+        assert not re.search(r"^ *(from|import) train\b", source, re.M), path
 
 
 def test_every_package_that_we_import_is_required():
-    code = [
-        path for folder in (".", "run", "examples", "experiments", "tests") for path in (ROOT / folder).glob("*.py")
-    ]
+    code = [path for pattern in ("*.py", "[dert]*/**/*.py") for path in ROOT.glob(pattern)]
     required = set(re.findall(r"^\w+", (ROOT / "requirements.txt").read_text(), re.M))
-    local = OURS | {path.stem for path in code}
+    local = OURS | {"helpers"} | {path.stem for path in code}
     assert imports_of(*code) - local - sys.stdlib_module_names == required - {"setuptools"} | {"trl", "peft"}
     ordinary = set(code) - {ROOT / "experiments/trl_grpo.py"}
     assert not {"trl", "peft"} & (required | imports_of(*ordinary))

@@ -10,6 +10,7 @@ import transformers
 from conftest import metrics_of, read_json, save_lm, save_word_lm
 from matplotlib.figure import Figure
 
+import ppo
 import train
 from run.flags import parse
 
@@ -140,7 +141,7 @@ def test_the_dial_refuses_bad_input(script, steered, finished, tmp_path):
 def test_the_curve_runs_from_the_untrained_model_through_the_result(script, steered, finished, tmp_path, monkeypatch):
     figures = []
     monkeypatch.setattr(Figure, "savefig", lambda self, out: figures.append(self))
-    monkeypatch.setattr(train.model, "has_bf16", lambda device: False)  # as in training
+    monkeypatch.setattr("run.device.has_bf16", lambda device: False)  # as in training
     names = script("examples/best_of_n.py", finished, steered, "--samples", 2, "--out", tmp_path / "a.png")
     measured = read_json(steered / "eval.json")
     for panel, task in zip(figures[0].axes, measured["after"], strict=True):
@@ -153,7 +154,7 @@ def test_the_curve_runs_from_the_untrained_model_through_the_result(script, stee
 @pytest.mark.parametrize("began, other", [("examples/steer.py", "train.py"), ("train.py", "examples/steer.py")])
 def test_a_run_without_a_checkpoint_goes_on_only_as_it_began(script, flags, tmp_path, monkeypatch, began, other):
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(train.ppo, "update", lambda *args, **options: sys.exit())
+        patch.setattr(ppo, "update", lambda *args, **options: sys.exit())
         script(began, *flags(out=tmp_path))
     with pytest.raises(SystemExit, match=f"was begun by {began}"):
         script(other, "--resume", tmp_path)

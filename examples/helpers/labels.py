@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-import data
-from run.errors import Refusal
+from run.refusal import Refusal
+from run.rows import fold, read_rows
 
 Example = tuple[str, int]  # a text, and the number of its class
 NUMBER = re.compile(r"-?\d+(\.\d+)?(e[+-]?\d+)?", re.ASCII)
@@ -16,7 +16,7 @@ def read_labelled(
 ) -> tuple[list[Example], list[str]]:
     """The examples, and the names of their classes. Two classes are named NEGATIVE and POSITIVE, in that order."""
     needed = {text_column: "name yours with --text-column", label_column: "name yours with --label-column"}
-    table = [row for row in data.read_rows(source, needed) if row.text(text_column)]
+    table = [row for row in read_rows(source, needed) if row.text(text_column)]
     if len({row.text(text_column) for row in table}) < 2:
         raise Refusal(f"{source} needs at least 2 distinct texts, to hold one out")
     names = class_names(source, label_column)
@@ -57,8 +57,8 @@ def class_names(source: str, column: str) -> dict[str, str]:
         features = datasets.Features.from_arrow_schema(pyarrow.parquet.read_schema(source))
     else:
         return {}
-    by_column = {data.fold(name): feature for name, feature in features.items()}
-    names = getattr(by_column[data.fold(column)], "names", [])
+    by_column = {fold(name): feature for name, feature in features.items()}
+    names = getattr(by_column[fold(column)], "names", [])
     return {str(number): label_name(name) for number, name in enumerate(names)}
 
 

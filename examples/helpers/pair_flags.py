@@ -6,13 +6,13 @@ import random
 from collections.abc import Callable
 from pathlib import Path
 
-import pair_data
 import torch
-from pair_data import Pair
 
 import data
-from run.errors import Refusal
+from helpers import pair_data, pair_files
+from helpers.pair_data import Pair
 from run.flags import Parser, converter
+from run.refusal import Refusal
 from run.settings import Settings, check_setting
 from run.sources import Sources
 
@@ -45,7 +45,9 @@ def start(args: argparse.Namespace) -> tuple[list[Pair], list[Pair]]:
     check_setting("max_pairs", args.max_pairs, {"least": 1})
     random.seed(args.seed)
     torch.manual_seed(args.seed)
-    pairs = Sources().load("pairs", args.pairs, lambda name: pair_data.read(name, args.prompt_column, chat=args.chat))
+    pairs = Sources().load("pairs", args.pairs, lambda name: pair_files.read(name, args.prompt_column, chat=args.chat))
+    if len({pair.question for pair in pairs if pair.question}) < 2:
+        raise Refusal(f"{args.pairs} needs at least 2 distinct prompts, to hold one out")
     training, held_out = pair_data.split(pairs)
     if args.max_pairs and args.max_pairs < len(training):
         training = random.sample(training, args.max_pairs)
@@ -67,7 +69,7 @@ def usable(
         if max(map(len, texts)) > data.CHARACTERS_PER_TOKEN * limit:  # tokenizing so much could take gigabytes
             return TOO_LONG
         for side in pair_data.sides(pair):
-            if part := pair_data.unseen_part(side, render):
+            if part := unseen_part(side, render):
                 return f"of which the model wouldn't see {part}"
         chosen, rejected = map(encode, texts)
         if max(len(chosen), len(rejected)) > limit:
@@ -88,6 +90,19 @@ def usable(
     for name, side in zip(("chosen", "rejected"), pair_data.sides(training[0]), strict=True):
         print(f"{name:>10}  {render(side)!r}")
     return training, held_out
+
+
+def unseen_part(side: data.Text, render: Callable[[data.Text], str]) -> str | None:
+    """A part of a message that the model would never see, because the text is the same without it."""
+    if isinstance(side, str):
+        return None
+    text = render(side)
+    for turn, message in enumerate(side):
+        for key, part in message.items():
+            blanked = [*side[:turn], message | {key: ""}, *side[turn + 1 :]]
+            if key != "role" and part and render(blanked) == text:
+                return f"the {message['role']}'s {key}"
+    return None
 
 
 def show_agreement(chosen_scores: torch.Tensor, rejected_scores: torch.Tensor) -> None:

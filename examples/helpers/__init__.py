@@ -1,0 +1,1 @@
+"""What the examples share. None of these is a program."""

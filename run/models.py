@@ -1,0 +1,108 @@
+"""Loading a user's language model or classifier, and refusing one that would give wrong results."""
+
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+import model
+import reward
+from run.refusal import Refusal
+from run.sources import library_errors
+
+NO_THINKING = "{% set enable_thinking = enable_thinking | default(false) %}"
+
+
+def load_lm(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    with library_errors():
+        config = transformers.AutoConfig.from_pretrained(name)
+    if config.is_encoder_decoder:
+        raise Refusal(f"{name} is an encoder-decoder ({config.model_type}): train it with examples/dialogue.py")
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        raise Refusal(f"{name} is an encoder ({config.model_type}), not a causal language model")
+    with library_errors():
+        lm, tokenizer = model.load_lm(name)
+    if not tokenizer.encode("a film", add_special_tokens=False):
+        raise Refusal(f"{name} has no tokenizer files")
+    if isinstance(tokenizer.chat_template, str) and "enable_thinking" in tokenizer.chat_template:
+        # Qwen3 would spend every token on thinking. Set in the template, this default also reaches the export.
+        tokenizer.chat_template = NO_THINKING + tokenizer.chat_template.removeprefix(NO_THINKING)
+    return lm, tokenizer
+
+
+def load_classifier(
+    name: str,
+    tasks: tuple[str, ...] = (),
+    *,
+    positive_label: str | None = None,
+    form: str | None = None,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> reward.Classifier:
+    with library_errors():
+        network, info = transformers.AutoModelForSequenceClassification.from_pretrained(
+            name, dtype=dtype, attn_implementation="eager", output_loading_info=True, ignore_mismatched_sizes=True
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right", truncation_side="left")
+    check_head(network, info, name)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise Refusal(f"{name} has no tokenizer files")
+    choose_padding(network, tokenizer)
+    tokenizer.model_max_length = length_limit(network, tokenizer)
+
+    # examples/reward_model.py records the form. A published reward model with a chat template was trained on that.
+    has_template = network.config.num_labels == 1 and tokenizer.chat_template
+    form = form or str(getattr(network.config, "reward_form", "template" if has_template else "plain"))
+    if form == "template" and not tokenizer.chat_template:
+        raise Refusal(f"{name} has no chat template: choose another --reward-form")
+    positive = positive_class(network, positive_label, name)
+    classifier = reward.Classifier(network.to(device).eval(), tokenizer, positive=positive, form=form)
+    check_tasks(classifier, tasks, name)
+    return classifier
+
+
+def check_head(network: PreTrainedModel, info: dict[str, Any], name: str) -> None:
+    if info["mismatched_keys"]:
+        raise Refusal(f"the weights of {name} don't have the shapes that its config.json asks for: check num_labels")
+    if info["missing_keys"]:
+        raise Refusal(f"{name} has no trained classifier head, so its scores would be random")
+    kinds = {network.config.problem_type, getattr(network.config, "function_to_apply", None)}
+    if network.config.num_labels != 1 and kinds & {"multi_label_classification", "regression", "sigmoid"}:
+        raise Refusal(f"{name} is multi-label: its classes don't exclude each other, so it needs a reward function")
+
+
+def choose_padding(network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    """A GPT-style classifier reads the last token that isn't its padding. So a spare pad token must end no text."""
+    config = network.config.get_text_config()
+    ending = tokenizer.encode("a")[-1]
+    spare = [i for i in (tokenizer.pad_token_id, *tokenizer.all_special_ids, 0) if i != ending]
+    known = range(min(len(tokenizer), config.vocab_size))
+    pad = next(i for i in (getattr(config, "pad_token_id", None), *spare) if i in known)
+    tokenizer.pad_token_id = config.pad_token_id = network.config.pad_token_id = pad
+
+
+def positive_class(network: PreTrainedModel, positive_label: str | None, name: str) -> int:
+    """Which output is z. Of two, it is found by its name."""
+    names = [str(label) for _, label in sorted((network.config.id2label or {}).items())]
+    if len(names) != 2:
+        return 0
+    labels = [label.lower() for label in names]
+    positive = (positive_label or "positive").lower()
+    if positive not in labels:
+        raise Refusal(f"{name} has the labels {' and '.join(names)}: say which is positive with --positive-label")
+    return labels.index(positive)
+
+
+def check_tasks(classifier: reward.Classifier, tasks: tuple[str, ...], name: str) -> None:
+    for task in tasks:
+        spelling = task.lower() if len(classifier.labels) > 2 else task  # a label matches in any case
+        if spelling not in classifier.tasks:
+            raise Refusal(f"unknown task {task!r}: with {name}, --tasks takes {', '.join(classifier.tasks)}")
+
+
+def length_limit(network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int:
+    """The most tokens that a model can read. RoBERTa's positions start after its padding's."""
+    positions = model.position_limit(network)
+    padding = getattr(getattr(network.base_model, "embeddings", None), "padding_idx", None)
+    return min(tokenizer.model_max_length, positions if padding is None else positions - padding - 1)
