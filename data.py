@@ -58,10 +58,17 @@ def encode_opening(text: str, tokenizer: PreTrainedTokenizerBase, *, tokens: int
 
 
 def split_prompts(prompts: list[Prompt], *, held_out: int) -> tuple[list[Prompt], list[Prompt]]:
-    """Training and held-out prompts. All copies of a question fall on one side, and one of them is measured."""
-    by_question = {prompt.question: prompt for prompt in prompts}
-    held_prompts = [by_question.pop(question) for question in held_out_questions(by_question, held_out)]
-    return [prompt for prompt in prompts if prompt.question in by_question], held_prompts
+    """Training and held-out prompts. All copies of a question fall on one side, and each distinct one is measured."""
+    questions = held_out_questions((prompt.question for prompt in prompts), held_out)
+    copies: dict[str, dict[str, Prompt]] = {question: {} for question in questions}
+    training = []
+    for prompt in prompts:
+        if prompt.question in copies:
+            copies[prompt.question][str(prompt.tokens)] = prompt
+        else:
+            training.append(prompt)
+    measured = [prompt for distinct in copies.values() for prompt in distinct.values()]
+    return training, measured[:held_out]
 
 
 def held_out_questions(questions: Iterable[str], count: int = 200) -> list[str]:

@@ -37,7 +37,7 @@ CURVES = """reward kl objective entropy response_length clip_fraction grad_norm 
 explained_variance recall_loss kl_coef""".split()
 # What config.json holds beside the settings that shape a run.
 INCIDENTAL = {"seed", "out", "resume", "save_every", "preset", "replacements", "versions", "hardware"}
-INCIDENTAL |= {"prompts_sha256", "weights_sha256", "reward_scale"}
+INCIDENTAL |= {"prompts_sha256", "weights_sha256", "reward_scale", "own_task", "prompt_rules"}
 
 
 @matplotlib.rc_context(STYLE)

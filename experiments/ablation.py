@@ -11,9 +11,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import train
 from run import evaluation
+from run.defaults import settle
 from run.errors import command_line
 from run.flags import Parser, parse
-from run.settings import check_setting, settle
+from run.settings import check_setting
 
 RECALL, NO_RECALL, NO_CREDIT = ["--recall-weight", "0.2"], ["--recall-weight", "0"], ["--score-every", "0"]
 VARIANTS = {

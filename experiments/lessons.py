@@ -55,6 +55,7 @@ def show_mask(trainer: train.Trainer, batch: train.Batch) -> None:
 def main() -> None:
     trainer, _ = train.load(parse(["--algo=grpo", *sys.argv[1:]]))
     batch = trainer.rollout(trainer.episodes(1), trainer.generator(1), 0)
+    trainer.measure_unit(batch)
     show_group(trainer, batch)
     show_mask(trainer, batch)
 

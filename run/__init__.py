@@ -1,11 +1,11 @@
 """The outside world, which a learner can skip. These files use the stage files, and are handed the trainer.
 
-settings, flags               every setting and preset, and the command line that is made from them
+settings, defaults, flags     every setting and preset, how some follow from others, and the command line
 sources, device               models and data by name, with the fallbacks; where to compute
 rows, prompts                 from a user's file to prompts
 models, vet, user_reward      a user's models and reward function, and the checks that they are sound
 loading                       all of those, as the parts of a trainer
-metrics, evaluation           what is measured of a step, and on the held-out prompts
+metrics, evaluation, verdict  what is measured of a step and on the held-out prompts, and what that says
 console, results              what the user sees, and what a run leaves behind
 folder, config, files         the run folder, its config.json, and writing so that a kill loses nothing
 parallel                      several processes

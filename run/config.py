@@ -25,6 +25,8 @@ OLDER_RUNS: dict[str, Any] = {
     "chat": False,
     "reward_form": "plain",
     "lora_rank": 0,
+    "must_end": False,
+    "prompt_rules": 1,
     "reward_scale": 1.0,  # its value head learned the rewards as they are
 }
 SCRIPTS = {"model": "train.py", "vectors": "examples/steer.py"}  # by what they train

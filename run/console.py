@@ -1,7 +1,12 @@
 """What the user sees: what a run is made of, the progress bar, samples, and the final table."""
 
+import itertools
 import math
+import sys
 import textwrap
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +17,16 @@ from run.parallel import processes, rank
 from run.refusal import flag, opposite_flag
 
 if TYPE_CHECKING:
+    from run.defaults import Settled
+    from run.evaluation import Measured
     from train import Trainer
 
-SETTLED = "tasks no_control prompt_tokens chat stop_at_eos response_tokens kl_coef score_every lam lr".split()
+SETTLED = """tasks no_control prompt_tokens chat stop_at_eos must_end response_tokens
+kl_coef algo batch_size score_every lam lr""".split()
 WIDTH = 80
 SHOWN_PROMPTS = 3
+PATIENCE = 9  # seconds of silence, at most
+MOSTLY_CUT_OFF = 0.9
 
 
 def say(text: str) -> None:
@@ -36,21 +46,55 @@ def introduce(trainer: "Trainer", config: dict[str, Any], folder: Path) -> None:
         "reward": config["reward"] or f"{config['reward_model']} ({config['reward_form']} text)",
         "data": f"{config['data']} ({len(trainer.prompts):,} training prompts, {distinct:,} distinct)",
         "folder": folder,
-        "settings": " ".join(as_flag(name, config[name]) for name in SETTLED),
+        "settings": " ".join(as_flag(name, config[name]) for name in SETTLED if config[name] is not None),
         "a query": repr(query),
     }
-    say("\n".join(f"{name:<10}{value}" for name, value in parts.items() if value))
+    say("\n".join(printable(f"{name:<10}{value}") for name, value in parts.items() if value))
 
 
 def as_flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return flag(name) if value else opposite_flag(name)
-    return f"{flag(name)} {','.join(value) if isinstance(value, tuple) else format(value, 'g')}"
+    return f"{flag(name)} {','.join(value) if isinstance(value, tuple) else value}"
 
 
-def progress_bar(*, done: int, steps: int) -> tqdm:
-    layout = "{n}/{total} |{bar}| {remaining} left{postfix}"
-    return tqdm(total=steps, initial=done, bar_format=layout, disable=rank() > 0 or not steps)
+@contextmanager
+def progress_bar(title: str, *, total: int, done: int = 0) -> Iterator[tqdm]:
+    """Its clock runs on while a slow step keeps it waiting."""
+    layout = "{desc} {n}/{total} |{bar}| {elapsed}, {remaining} left{postfix}"
+    with tqdm(desc=title, total=total, initial=done, bar_format=layout, disable=rank() > 0 or not total) as bar:
+        with repeating(bar.refresh):
+            yield bar
+
+
+def waiting(text: str) -> AbstractContextManager[None]:
+    """If this takes long, say what for."""
+    return repeating(lambda: print(text, file=sys.stderr) if rank() == 0 else None)
+
+
+@contextmanager
+def repeating(action: Callable[[], object]) -> Iterator[None]:
+    over = threading.Event()
+
+    def repeat() -> None:
+        while not over.wait(PATIENCE):
+            action()
+
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def warn_of_cut_offs(s: "Settled", measured: "Measured") -> None:
+    share = min(figures["cut_off_rate"] for figures in measured["figures"].values())
+    if s.must_end and share >= MOSTLY_CUT_OFF:
+        say(cut_off_warning(share))
+
+
+def cut_off_warning(share: float) -> str:
+    return f"Warning: {share:.0%} of the answers are cut off, and so earn the worst reward. Raise --response-tokens."
 
 
 def show_step(bar: tqdm, metrics: dict[str, float], *, samples: list[dict[str, Any]]) -> None:
@@ -59,7 +103,7 @@ def show_step(bar: tqdm, metrics: dict[str, float], *, samples: list[dict[str, A
         say(show(sample, with_task=len(one_per_task) > 1))
     rewards = {name.removeprefix("reward/"): x for name, x in metrics.items() if name.startswith("reward/")}
     parts = [f"{task} {x:+.2f}" for task, x in rewards.items() if not math.isnan(x)]
-    bar.set_postfix_str(", ".join([*parts, f"KL {metrics['kl']:z.1f}"]), refresh=False)
+    bar.set_postfix_str(printable(", ".join([*parts, f"KL {metrics['kl']:z.1f}"])), refresh=False)
     bar.update()
 
 
@@ -68,20 +112,22 @@ def show(sample: dict[str, Any], *, with_task: bool) -> str:
     return printable(f"{sample['reward']:+6.2f} {control}{sample['prompt']}|{sample['response']}")
 
 
-def report(folder: Path, phases: dict[str, Any]) -> None:
+def report(folder: Path, phases: dict[str, Any], warnings: list[str]) -> None:
     """`phases` has the figures and samples of "before" and "after", or only of "after" if nothing was trained."""
     show_samples(phases)
     show_table(phases)
-    first, last = phases.get("before", phases["after"])["figures"], phases["after"]["figures"]
-    for task, figures in last.items():
-        variety = figures["distinct_2"]
-        is_prose = figures["response_length"] > 5  # answers of one word are rightly alike
-        if is_prose and variety < max(0.1, (first[task]["distinct_2"] or 0) / 2):
-            print(f"Warning: {task} shows collapse (distinct_2 {variety:.2f}). Read its samples; raise --kl-coef.")
+    notes = []
+    for task, figures in phases["after"]["figures"].items():
         if figures["empty_rate"] > 0.2:
-            print(f"Warning: {figures['empty_rate']:.0%} of the {task} responses are empty. What does no text earn?")
+            notes.append(
+                f"Warning: {figures['empty_rate']:.0%} of the {task} responses are empty. What does no text earn?"
+            )
         if figures["cut_off_rate"] > 0:
-            print(f"{figures['cut_off_rate']:.0%} of the {task} responses ran into the cap of --response-tokens.")
+            notes.append(
+                f"{figures['cut_off_rate']:.0%} of the {task} responses ran into the cap of --response-tokens."
+            )
+    for line in warnings + notes:
+        print(printable(line))
     print(f"\nPictures in {folder}:", ", ".join(sorted(path.name for path in folder.glob("*.png"))) or "none")
     if (folder / "model").is_dir():
         print(f"Model: {folder / 'model'}")
@@ -107,14 +153,37 @@ def show_samples(phases: dict[str, Any]) -> None:
 
 
 def show_table(phases: dict[str, Any]) -> None:
-    titles = {"reward": "reward", "hit_rate": "hit rate", "kl": "KL", "objective": "objective"}
-    print(f"\n{'held out':<8}" + "".join(f"{title:>18}" for title in titles.values()))
-    for task, figures in phases["after"]["figures"].items():
+    last = phases["after"]["figures"]
+    titles = {
+        "reward": "reward",
+        "greedy_reward": "greedy",
+        "hit_rate": "hit rate",
+        "kl": "KL",
+        "objective": "objective",
+    }
+    if not any("greedy_reward" in figures for figures in last.values()):
+        del titles["greedy_reward"]
+    header = ["held out", *titles.values()]
+    tables = {
+        task: [
+            [f"  {label(name, phases)}", *(cell(phase["figures"][task], x) for x in titles)]
+            for name, phase in phases.items()
+        ]
+        for task in last
+    }
+    widths = [max(map(len, column)) for column in zip(header, *itertools.chain(*tables.values()), strict=True)]
+    gap = " " * max(1, (WIDTH - sum(widths)) // len(titles))
+
+    def line(cells: list[str]) -> str:
+        return gap.join([cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])]).rstrip()
+
+    print("\n" + line(header))
+    for task, figures in last.items():
         print(wrapped(f"{task}: {figures['verdict']}" if "verdict" in figures else task, ""))
-        for name, phase in phases.items():
-            cells = [cell(phase["figures"][task], figure) for figure in titles]
-            print(f"  {label(name, phases):<6}" + "".join(f"{text:>18}" for text in cells))
+        print(*map(line, tables[task]), sep="\n")
     print("Each figure is a mean ± its standard error. The verdict is on the reward.")
+    if "greedy_reward" in titles:
+        print("Greedy is the reward when the model always takes its likeliest token.")
 
 
 def cell(figures: dict[str, Any], name: str) -> str:

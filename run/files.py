@@ -83,8 +83,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: NaN and infinity become null."""
-    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    """Strict JSON: NaN and infinity become null, and what JSON lacks, such as a date, becomes text."""
+    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
     return json.dumps(finite, indent=indent, ensure_ascii=False)
 
 

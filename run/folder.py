@@ -6,16 +6,20 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from run.config import check_same_experiment, read_config, to_record
 from run.errors import out_of_memory
+from run.evaluation import Measured
 from run.files import claimed, replacing, to_json
 from run.parallel import rank
 from run.refusal import Refusal
+
+if TYPE_CHECKING:
+    from train import Trainer
 
 FILES = ("config.json", "metrics.jsonl", "eval.json", "samples.jsonl", "tokens.json", "checkpoint.pt", "model")
 
@@ -67,16 +71,19 @@ class Folder:
     def write(self, name: str, value: Any) -> None:
         with replacing(self.path / name) as file:
             lines = map(to_json, value) if name.endswith(".jsonl") else [to_json(value, indent=2)]
-            file.writelines(f"{line}\n".encode() for line in lines)
+            file.writelines(f"{line}\n".encode(errors="backslashreplace") for line in lines)
 
-    def save_checkpoint(self, policy: nn.Module, optimizer: torch.optim.Optimizer, progress: dict[str, Any]) -> None:
+    def save_checkpoint(self, trainer: "Trainer", before: Measured, log: list[dict[str, Any]]) -> None:
         if rank() == 0:
+            weights = {"policy": changing(trainer.policy), "optimizer": trainer.optimizer.state_dict()}
+            progress = {"before": before, "metrics": log, "kl_coef": trainer.kl_coef, "spreads": trainer.spreads}
             with replacing(self.path / "checkpoint.pt") as file:
-                torch.save({"policy": changing(policy), "optimizer": optimizer.state_dict()} | progress, file)
+                torch.save(weights | progress, file)
 
-    def load_checkpoint(self, policy: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any] | None:
-        """Restore the weights and Adam, and return the rest. Metrics of later steps are dropped, to be made again."""
-        saved, path = None, self.path / "checkpoint.pt"
+    def read_checkpoint(self, trainer: "Trainer") -> dict[str, Any]:
+        """What `restore` takes. It is empty if there is none. Metrics of later steps are dropped, to be made again."""
+        saved: dict[str, Any] = {}
+        path = self.path / "checkpoint.pt"
         if self.resume and path.exists():
             try:
                 saved = torch.load(path, map_location="cpu", weights_only=True)
@@ -85,12 +92,10 @@ class Folder:
                     raise
                 advice = "put a good copy back, or delete it to start this run again from its first step"
                 raise Refusal(f"can't resume: {path} is empty or damaged: {advice}") from error
-            if misfit := find_misfit(saved, policy, optimizer):
+            if misfit := find_misfit(saved, trainer.policy, trainer.optimizer):
                 raise Refusal(f"can't resume: {path} doesn't fit this model and code, because of {misfit}")
-            optimizer.load_state_dict(saved.pop("optimizer"))
-            policy.load_state_dict(saved.pop("policy"), strict=False)  # it lacks the frozen weights
         if rank() == 0:
-            self.write("metrics.jsonl", saved["metrics"] if saved else [])
+            self.write("metrics.jsonl", saved.get("metrics", []))
         return saved
 
     def complete(self, figures: dict[str, Any]) -> None:
@@ -107,6 +112,17 @@ class Folder:
     def remove_checkpoint(self) -> None:
         for name in ("checkpoint.pt", "checkpoint.pt.partial"):
             (self.path / name).unlink(missing_ok=True)
+
+
+def restore(trainer: "Trainer", checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
+    """Put the trainer where it was, and return the metrics so far."""
+    if "policy" not in checkpoint:
+        return []
+    trainer.optimizer.load_state_dict(checkpoint.pop("optimizer"))
+    trainer.policy.load_state_dict(checkpoint.pop("policy"), strict=False)  # it lacks the frozen weights
+    trainer.kl_coef = checkpoint["kl_coef"]
+    trainer.spreads = checkpoint.get("spreads", [])  # an older run has none, and a fixed unit
+    return checkpoint["metrics"]
 
 
 def changing(policy: nn.Module) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,10 +13,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 import data
 import reward
 from run import device, models, parallel, user_reward, vet
-from run.config import fingerprint
-from run.prompts import read_prompts, through_template
+from run.config import fingerprint, read_config
+from run.defaults import Settled, settle
+from run.prompts import RULES, read_prompts, split, through_template
 from run.refusal import Refusal
-from run.settings import Settings, Settled, reward_name, settle
+from run.settings import Settings, reward_name
 from run.sources import Sources
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ def find_parts(given: Settings) -> Parts:
     lm, tokenizer = sources.load("model", given.model, models.load_lm)
     outputs = len(scorer.labels) if isinstance(scorer, reward.Classifier) else 1
     s = settle(given, outputs=outputs, chat_model=bool(tokenizer.chat_template))
+    rules = read_config(Path(s.resume))["prompt_rules"] if s.resume else RULES
     prompts = load_prompts(s, sources, tokenizer, scorer)
 
     weights = {"model": fingerprint(lm)}  # so that a resumed run can tell whether it still has its models
@@ -57,11 +60,13 @@ def find_parts(given: Settings) -> Parts:
     check_tokens(s, [lm, reference_lm or lm], tokenizer, prompts)
 
     record = {
+        "own_task": outputs == 1,
+        "prompt_rules": rules,
         "replacements": sources.replacements,
         "weights_sha256": weights,
         "prompts_sha256": hashlib.sha256(repr([prompt.tokens for prompt in prompts]).encode()).hexdigest(),
     }
-    training, held_out = data.split_prompts(prompts, held_out=s.eval_prompts)
+    training, held_out = split(prompts, s.eval_prompts, rules)
     probe_logprobs = vet.plain_logprobs(lm, tokenizer)
     s = replace(s, **sources.names)
     return Parts(s, lm, tokenizer, reference_lm, scorer, training, held_out, probe_logprobs, record)
@@ -78,7 +83,8 @@ def finish(trainer: "Trainer", parts: Parts) -> dict[str, Any]:
     if parallel.processes() > 1:
         parallel.share_rows(trainer.policy)
         parallel.share_rows(trainer.reference)
-        trainer.scorer = partial(parallel.score, trainer.scorer)
+        if isinstance(trainer.scorer, reward.Classifier):  # a function shares its own work
+            vars(trainer.scorer)["logits"] = partial(parallel.by_share, trainer.scorer.logits)
         trainer.after_backward = partial(parallel.average_gradients, trainer.optimizer)
 
     function = {"reward": f"<{reward_name(s)}>"} if callable(s.reward) else {}

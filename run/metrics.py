@@ -3,16 +3,18 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 import ppo
 import reward
-from run.console import say
+from run.console import MOSTLY_CUT_OFF, cut_off_warning, say
 from run.refusal import Refusal
 
 if TYPE_CHECKING:
     from train import Batch, Trainer
+
+NO_UPDATE = dict.fromkeys("policy_loss value_loss clip_fraction grad_norm largest_ratio".split(), math.nan)
+NO_UPDATE |= {"updates": 0, "skipped": 0}
 
 
 def step_metrics(trainer: "Trainer", batch: "Batch", returns: Tensor, losses: dict[str, float]) -> dict[str, float]:
@@ -24,17 +26,17 @@ def step_metrics(trainer: "Trainer", batch: "Batch", returns: Tensor, losses: di
         metrics[f"reward/{task}"] = rewards.mean().item()
         metrics[f"hit_rate/{task}"] = batch.hits[own].mean().item()
         metrics[f"kl/{task}"] = kl.mean().item()
-        metrics[f"objective/{task}"] = objective(trainer, number, rewards, kl).mean().item()
-    metrics |= losses
+        metrics[f"objective/{task}"] = (rewards - kl_price(trainer, number) * kl).mean().item()
+    metrics |= NO_UPDATE | losses
     metrics |= {
-        "recall_loss": metrics.pop("extra_loss") / s.recall_weight if s.recall_weight else math.nan,
+        "recall_loss": metrics.pop("extra_loss", math.nan) / s.recall_weight if s.recall_weight else math.nan,
         "explained_variance": ppo.explained_variance(batch.values, returns, batch.mask),
         "kl": batch.kl.mean().item(),
         "kl_coef": trainer.kl_coef,
         "signal": has_signal(trainer, batch),
         "lr": trainer.optimizer.param_groups[0]["lr"],
         "entropy": -ppo.masked_mean(batch.logprobs, batch.mask).item(),
-        "cut_off_rate": cut_off_rate(trainer, batch),
+        "cut_off_rate": 1 - batch.ended.float().mean().item() if trainer.stop_at else math.nan,
         "response_length": batch.mask.sum(1).float().mean().item(),
     }
     if s.algo != "ppo":  # there is no value head
@@ -44,28 +46,36 @@ def step_metrics(trainer: "Trainer", batch: "Batch", returns: Tensor, losses: di
 
 def has_signal(trainer: "Trainer", batch: "Batch") -> bool:
     """False if the responses that are compared with each other earned the same, or all but so beside the KL penalty."""
-    rows = torch.arange(len(batch.tasks), device=trainer.device)
-    groups = rows // trainer.s.group_size if trainer.s.algo == "grpo" else batch.tasks
-    too_alike = reward.spread(batch.scores[:, -1], groups) <= trainer.kl_coef / 100
-    return not too_alike
+    rivals = trainer.rivals(batch.tasks)
+    none_compared = len(rivals.unique()) == len(rivals)
+    spreads = reward.spreads(batch.scores[:, -1], rivals, group_size=len(rivals))
+    return none_compared or max(spreads, default=0) > trainer.kl_coef / 100
 
 
-def cut_off_rate(trainer: "Trainer", batch: "Batch") -> float:
-    """The share of responses that ran into the length cap, where they could have ended before it."""
-    return 1 - batch.ended.float().mean().item() if trainer.stop_at else math.nan
+def kl_price(trainer: "Trainer", task: int) -> float:
+    """What a nat of KL costs in the objective. NaN while it is not known, unless there is no KL to pay for."""
+    s = trainer.s
+    unknown = s.kl_coef is None and not trainer.kl_coef and s.reference
+    return math.nan if unknown else trainer.kl_coef * (s.kl_weights[task] if s.kl_weights else 1)
 
 
-def objective(trainer: "Trainer", task: int, task_rewards: Tensor, kl: Tensor) -> Tensor:
-    """What PPO maximizes, for each response to a task."""
-    weight = trainer.s.kl_weights[task] if trainer.s.kl_weights else 1
-    return task_rewards - trainer.kl_coef * weight * kl
+def without_false_hits(
+    metrics: dict[str, float], before: dict[str, Any], log: list[dict[str, Any]]
+) -> dict[str, float]:
+    """A function has hits only if all its rewards are 0 or 1. One that pays 0 or -1 mustn't end at a hit rate of 0."""
+    earlier = [(x["reward"], x["hit_rate"]) for x in before.values()]
+    earlier += [(row[name], row[f"hit_rate{name[6:]}"]) for row in log for name in row if name.startswith("reward/")]
+    unknown = any(hit_rate != hit_rate and not math.isnan(mean) for mean, hit_rate in earlier)
+    return {name: math.nan if unknown and name.startswith("hit_rate/") else x for name, x in metrics.items()}
 
 
-def check_progress(log: list[dict[str, Any]], *, max_ratio: float) -> None:
-    """Warn if the first 3 steps gave nothing to learn from, and end a run whose updates are all skipped."""
+def check_progress(log: list[dict[str, Any]], *, max_ratio: float, must_end: bool = False) -> None:
+    """Warn of a run that has nothing to learn from, and end one whose updates are all skipped."""
     if len(log) == 3 and not any(row.get("signal", True) for row in log):
         say("Warning: the reward gives no signal: for 3 steps, the responses compared earned about the same.")
-    if len(log) >= 5 and not any(row["updates"] for row in log[-5:]):
+    if must_end and [row for row in log if row["cut_off_rate"] >= MOSTLY_CUT_OFF] == log[-1:] and log[1:]:
+        say(cut_off_warning(log[-1]["cut_off_rate"]))
+    if len(log) >= 5 and all(row["skipped"] and not row["updates"] for row in log[-5:]):
         ratio = log[-1]["largest_ratio"]
         cause = f"a ratio of {ratio:.3g} passes --max-ratio" if ratio > max_ratio else "the gradient is not finite"
         raise Refusal(f"every update was skipped for 5 steps in a row: {cause}. Try a lower --lr or --precision fp32")

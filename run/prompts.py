@@ -8,8 +8,10 @@ from transformers import PreTrainedTokenizerBase
 import data
 import reward
 from run import rows
+from run.defaults import Settled
 from run.refusal import Refusal
-from run.settings import Settled
+
+RULES = 2  # by which rows become prompts. A run records them, and one that has an older number goes on under those
 
 
 def read_prompts(
@@ -37,6 +39,14 @@ def read_prompts(
         advice = "if the texts open alike, raise --prompt-tokens" if prompts[1:] else "add texts, or lower --min-chars"
         raise Refusal(f"there are {distinct} distinct prompts, and at least 2 are needed: {advice}")
     return prompts
+
+
+def split(prompts: list[data.Prompt], count: int, rules: int) -> tuple[list[data.Prompt], list[data.Prompt]]:
+    training, held_out = data.split_prompts(prompts, held_out=count)
+    if rules < 2:  # only the last copy of a question was measured
+        last = {prompt.question: prompt for prompt in prompts}
+        held_out = [last[question] for question in data.held_out_questions(last, count)]
+    return training, held_out
 
 
 def check_chat(chat: data.Chat, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -1,12 +1,16 @@
 """What a run leaves behind: the model, one batch token by token, the samples, the figures and the pictures."""
 
+import itertools
+import math
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import plot
-from run import console, parallel
-from run.evaluation import describe, verdict
+from run import console, parallel, verdict
+from run.evaluation import Measured, Sample, describe, fail_unfinished, reward_figures
 from run.folder import Folder
+from run.metrics import kl_price
 
 if TYPE_CHECKING:
     from train import Batch, Trainer
@@ -22,23 +26,52 @@ def save_model(trainer: "Trainer", folder: Folder) -> None:
         folder.write("tokens.json", trace(trainer, batch))
 
 
-def save_results(folder: Folder, before: dict[str, Any], after: dict[str, Any]) -> None:
+def save_results(trainer: "Trainer", folder: Folder, before: Measured, after: Measured) -> None:
     if parallel.rank() > 0:
         return
-    samples = [sample | {"phase": "before"} for sample in before["samples"]]
-    samples += [sample | {"phase": "after"} for sample in after["samples"]]
-    folder.write("samples.jsonl", samples)
+    warnings = []
+    for number, task in enumerate(trainer.s.tasks):
+        figures = [phase["figures"][task] for phase in (before, after)]
+        old, new = ([sample for sample in phase["samples"] if sample["task"] == task] for phase in (before, after))
+        if trainer.s.must_end:  # one worst reward for both, or its luck would look like a change
+            fail_unfinished(old + new)
+            for phase_figures, samples in zip(figures, (old, new), strict=True):
+                phase_figures |= reward_figures(samples, kl_price(trainer, number))
+        if after is not before:
+            figures[1]["verdict"] = verdict.verdict(old, new)
+        if sign := verdict.collapse(figures, old, new):
+            warnings.append(f"Warning: {task} shows collapse ({sign}). Read its samples; raise --kl-coef.")
+    if trainer.s.reward:
+        drop_false_hits(before, after, must_end=trainer.s.must_end)
+
+    folder.write("samples.jsonl", [*as_rows(trainer, before, "before"), *as_rows(trainer, after, "after")])
     try:
         plot.draw_run(folder.path)
     except Exception as error:  # no picture is worth a run, and plot.py repeats the error in full
         print(f"Warning: a picture failed ({error!r}). To try again: python plot.py {folder.path}", file=sys.stderr)
-    figures = {"before": before["figures"], "after": after["figures"]}
-    if after is not before:
-        for task in after["figures"]:
-            old, new = ([x["reward"] for x in phase["samples"] if x["task"] == task] for phase in (before, after))
-            figures["after"][task]["verdict"] = verdict(old, new)
-    folder.complete(figures)
-    console.report(folder.path, {"after": after} if after is before else {"before": before, "after": after})
+    folder.complete({"before": before["figures"], "after": after["figures"]})
+    console.note_cut_texts(trainer.scorer)
+    console.report(folder.path, {"after": after} if after is before else {"before": before, "after": after}, warnings)
+
+
+def drop_false_hits(before: Measured, after: Measured, *, must_end: bool) -> None:
+    """A function has hits only if all its rewards are 0 or 1. If all are 0, that may just as well be its best."""
+    samples = before["samples"] + after["samples"]
+    rewards = {sample["reward"] for sample in samples}
+    mostly_failed = must_end and sum(sample["ended"] for sample in samples) < len(samples) / 2
+    if rewards <= {0, 1} and (1 in rewards or mostly_failed):
+        return
+    for sample in samples:
+        sample["hit"] = math.nan
+    for figures in (*before["figures"].values(), *after["figures"].values()):
+        figures |= {name: math.nan for name in figures if name.startswith("hit_rate")}
+
+
+def as_rows(trainer: "Trainer", measured: Measured, phase: str) -> Iterator[Sample]:
+    """The samples, with the columns that the reward read. A column whose name is one of ours becomes column/NAME."""
+    for sample, prompt in zip(measured["samples"], itertools.cycle(trainer.held_out)):
+        row = sample | {"phase": phase}
+        yield row | {f"column/{name}" if name in row else name: cell for name, cell in prompt.cells.items()}
 
 
 def trace(trainer: "Trainer", batch: "Batch") -> list[dict[str, Any]]:

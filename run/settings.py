@@ -3,11 +3,12 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import plot
 from run.config import read_config
 from run.files import absolute
 from run.refusal import Refusal, flag
@@ -98,6 +99,7 @@ class Settings:
     response_tokens: int | None = episode(None, "the most tokens in a response", least=1)
     task_tokens: tuple[int, ...] | None = episode(None, "a cap on the response for each task, with commas", least=1)
     stop_at_eos: bool | None = episode(None, "end a response at any of the model's end tokens")
+    must_end: bool | None = episode(None, "a response that is cut off earns the worst reward, and is a miss")
     min_chars: int = episode(0, "use only texts with more characters than this", least=0)
     max_prompts: int | None = episode(None, "use only this many texts, from the start of the data", least=2)
     eval_prompts: int = episode(200, "how many prompts to hold out, up to a fifth of the distinct ones", least=1)
@@ -118,20 +120,24 @@ class Settings:
     score_every: int | None = rewards(
         None, "reward shaping: score every N tokens; 0: off (default: 2 for PPO with a classifier)", least=0
     )
-    reward_scale: float | None = rewards(None, "the unit of advantages (default: the first rewards' spread)", above=0)
+    reward_scale: float | None = rewards(None, "the unit of advantages (default: the rewards' median spread)", above=0)
     raw_rewards: bool = rewards(False, "with --score-every 0, don't subtract each task's mean reward")
     gamma: float = rewards(1.0, "discount factor per token", least=0, most=1)
     lam: float | None = rewards(None, "GAE's lambda (default: it follows --score-every)", least=0, most=1)
     task_weights: tuple[float, ...] | None = rewards(None, "a factor on each task's policy loss, with commas", least=0)
 
-    batch_size: int = update(64, "episodes per step, in total over all processes", least=1)
+    batch_size: int | None = update(None, "episodes per step (default: 64, or 32 for a task of your own)", least=1)
     minibatch_size: int = update(8, "episodes per gradient step; lower it to save memory", least=1)
     ppo_epochs: int = update(1, "passes over each batch", least=1)
     lora_rank: int = update(16, "rank of the adapters that learn; 0 trains the blocks' own weights", least=0, most=4096)
-    lr: float | None = update(None, "the policy's learning rate (default: it follows --lora-rank)", least=0, most=1)
+    lr: float | None = update(
+        None, "the policy's learning rate (default: it follows the reward and --lora-rank)", least=0, most=1
+    )
     head_lr: float = update(3e-3, "learning rate of the value and recall heads", least=0, most=1)
     warmup_steps: int = update(3, "steps over which the learning rates rise", least=0)
-    decay_share: float = update(0.7, "final share of the steps, in which the learning rates fall", least=0, most=1)
+    decay_share: float | None = update(
+        None, "final share of the steps, in which the learning rates fall", least=0, most=1
+    )
     clip: float = update(0.2, "clip range of the probability ratio; inf turns it off", above=0, most=math.inf)
     value_clip: float = update(math.inf, "clip range of the values; inf turns it off", above=0, most=math.inf)
     value_weight: float = update(0.1, "weight of the value loss", least=0)
@@ -162,63 +168,6 @@ class Settings:
         check(self)
 
 
-class Settled(Settings):
-    """Settings in which those that follow from others have been worked out."""
-
-    tasks: tuple[str, ...]
-    no_control: bool
-    prompt_tokens: int
-    chat: bool
-    response_tokens: int
-    stop_at_eos: bool
-    score_every: int
-    lam: float
-    lr: float
-    recall_weight: float
-    device: str
-    precision: str
-
-
-def settle(s: Settings, *, outputs: int, chat_model: bool) -> Settled:
-    """Work out the settings that follow from others. One that was given, or came from a preset, stays as it is.
-
-    A scorer with several `outputs` is a classifier, as in the sentiment experiment. With one, the task is your own.
-    """
-    values = vars(s).copy()
-    own_task = outputs == 1
-
-    def default(name: str, *, experiment: Any, own: Any) -> Any:
-        if values[name] is None:
-            values[name] = own if own_task else experiment
-        return values[name]
-
-    tasks = default("tasks", experiment=("negative", "neutral", "positive"), own=(reward_name(s),))
-    no_control = default("no_control", experiment=False, own=len(tasks) == 1)
-    default("prompt_tokens", experiment=5, own=5 if s.data in (None, DEFAULTS["data"][0]) else 0)
-    chat = default("chat", experiment=False, own=chat_model and no_control)
-    default("stop_at_eos", experiment=False, own=True)
-    default("response_tokens", experiment=20, own=64 if chat else 20)
-    every = default("score_every", experiment=0 if s.algo == "grpo" else 2, own=0)
-
-    lam = {1: 0.3, 2: 0.5}.get(every, 0.8)  # the rarer the score, the further back it must reach
-    default("lam", experiment=lam, own=lam if every else 0.95)
-    if s.kl_coef is None and outputs == 2:
-        values["kl_coef"] = 0.2  # for the size of the sentiment rewards. Any other is measured: see `settle_scale`
-    if s.recall_weight is None:
-        values["recall_weight"] = 0.0 if every else 0.2  # shaping teaches the controls without its help
-    if s.lr is None:
-        values["lr"] = 4e-3 / s.lora_rank**0.5 if s.lora_rank else 1e-4
-    return Settled(**values)
-
-
-def settle_scale(s: Settled, spread: float) -> Settled:
-    """The rest of `settle`, once the spread of the untrained model's rewards has been measured."""
-    if not spread > 0:  # all earned the same, so only a given KL coefficient hints at the reward's size
-        spread = 10 * (s.kl_coef or 0.02)
-    kl_coef = float(f"{spread / 10:.2g}") if s.kl_coef is None else s.kl_coef
-    return replace(s, kl_coef=kl_coef, reward_scale=s.reward_scale or spread)
-
-
 def reward_name(s: Settings) -> str:
     """A function's own name. A reward model is trained toward its positive end."""
     if callable(s.reward):
@@ -233,7 +182,9 @@ def inherited(chosen: dict[str, Any]) -> dict[str, Any]:
         return {}
     run = stored(model.parent)
     run["reference"] = run["reference"] or run["model"]
-    names = ["reference", "prompt_tokens", "chat", "response_tokens", "stop_at_eos", "eval_prompts"]
+    if run["kl_coef"] is None:  # it followed the reward, and goes on from where it ended
+        run["kl_coef"] = plot.read(model.parent / "metrics.jsonl")[-1]["kl_coef"] or None
+    names = ["reference", "prompt_tokens", "chat", "response_tokens", "stop_at_eos", "must_end", "eval_prompts"]
     if not chosen.get("reward") and not chosen.get("reward_model"):
         names += ["reward", "reward_model", "positive_label", "reward_form", "kl_coef"]
     if not chosen.get("data"):
@@ -291,11 +242,13 @@ def check(s: Settings) -> None:
         raise Refusal(f"--task-tokens can't pass --response-tokens, which is {s.response_tokens}")
     if s.reward and s.reward_model:
         raise Refusal("give --reward or --reward-model, not both")
-    if s.algo == "grpo" and s.batch_size % s.group_size:
+    if s.must_end and s.stop_at_eos is False:
+        raise Refusal("--must-end needs responses that can end: give --stop-at-eos")
+    if s.algo == "grpo" and s.batch_size and s.batch_size % s.group_size:
         raise Refusal("--batch-size must be a multiple of --group-size")
     if s.kl_target and s.kl_coef == 0:
         raise Refusal("--kl-target needs a --kl-coef above 0 to adapt; --kl-target 0 turns it off")
-    if s.kl_target and s.batch_size >= 5 * s.kl_horizon:
+    if s.kl_target and s.batch_size and s.batch_size >= 5 * s.kl_horizon:
         raise Refusal("--kl-horizon must exceed a fifth of --batch-size")
 
 

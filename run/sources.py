@@ -6,15 +6,15 @@ import os
 import socket
 import ssl
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub.utils import httpx
 
+from run.console import waiting
 from run.errors import out_of_memory
 from run.files import absolute
 from run.parallel import decided_by_first, rank
@@ -22,7 +22,6 @@ from run.refusal import Refusal, flag
 from run.settings import DEFAULTS
 
 T = TypeVar("T")
-PATIENCE = 15  # seconds before a wait is explained
 TIMEOUT = 60  # seconds before the hub counts as not answering
 NO_NETWORK = "there is no network, or the hub is out of its reach"
 DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError, ConnectionResetError, ssl.SSLEOFError)
@@ -146,16 +145,10 @@ def cause_of(error: Exception, name: str) -> str:
     return "there is no such file or folder" if is_path else str(error)
 
 
-@contextmanager
-def waiting_for(name: str) -> Iterator[None]:
-    """If this takes long, say what for."""
-    what = f"Still loading {name}." if Path(name).exists() else f"Still waiting for {name} from the Hugging Face hub."
-    timer = threading.Timer(PATIENCE, lambda: print(what, file=sys.stderr))
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+def waiting_for(name: str) -> AbstractContextManager[None]:
+    return waiting(
+        f"Still loading {name}." if Path(name).exists() else f"Still waiting for {name} from the Hugging Face hub."
+    )
 
 
 def shipped(name: str) -> str:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from reward import Text, plain_prompt
+from run import parallel
 from run.refusal import Refusal
 
 
@@ -34,6 +35,13 @@ class Function:
         self, prompts: Sequence[Text], completions: Sequence[str], tasks: Sequence[str], cells: Sequence[dict] = ()
     ) -> tuple[Tensor, Tensor]:
         """Task rewards and hits, both (batch,). A reward of 1 is a hit and 0 a miss; of any other it isn't known."""
+        rows = list(zip(prompts, completions, tasks, cells or [{}] * len(tasks), strict=True))
+        rewards = parallel.by_share(self.call, rows)
+        hits = rewards.where((rewards == 0) | (rewards == 1), torch.nan)
+        return rewards, hits
+
+    def call(self, rows: list[tuple]) -> Tensor:
+        prompts, completions, tasks, cells = zip(*rows, strict=True)
         lists: dict[str, list] = {
             "prompts": [plain_prompt(prompt) for prompt in prompts],
             "completions": list(completions),
@@ -53,8 +61,7 @@ class Function:
             )
         if not rewards.isfinite().all():
             raise Refusal(f"the reward {self.name} returned NaN or infinity")
-        hits = rewards.where((rewards == 0) | (rewards == 1), torch.nan)
-        return rewards, hits
+        return rewards
 
 
 def load_function(spec: str) -> Function:

@@ -95,7 +95,10 @@ def test_the_lessons_show_a_group_and_what_the_mask_changes(script, flags, tmp_p
 @pytest.mark.slow
 def test_the_ablation_gives_cheaper_steps_more_of_them(script, flags, tmp_path, no_pictures, monkeypatch, capsys):
     evaluate, measured = evaluation.measure, []
-    monkeypatch.setattr(evaluation, "measure", lambda trainer: measured.append(trainer.s) or evaluate(trainer))
+    monkeypatch.setattr(
+        evaluation, "measure", lambda trainer, *_, **__: measured.append(trainer.s) or evaluate(trainer)
+    )
+
     script("experiments/ablation.py", *flags(lr=3e-2), "--seeds", 1, "--cost", 1.5)
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[1:]]
     assert [row[1] for row in rows] == ["2", "2", "3", "3", "3"]

@@ -98,7 +98,7 @@ def test_a_passing_error_ends_the_run(hub_answers, flags, tmp_path, setting, ans
 
 def test_a_long_wait_is_explained_and_replaces_nothing(hub_answers, flags, monkeypatch, capsys):
     hub_answers("stall")
-    monkeypatch.setattr(hub, "PATIENCE", 0)
+    monkeypatch.setattr("run.console.PATIENCE", 0.05)
     monkeypatch.setattr(hub, "TIMEOUT", 0.5)
     assert "didn't answer in time" in fails(*flags(model=None))
     assert f"Still waiting for {DEFAULT} from the Hugging Face hub" in capsys.readouterr().err

@@ -76,7 +76,7 @@ def test_the_warning_comes_when_there_is_nothing_to_learn(parts, tmp_path, capsy
 
 
 def test_a_model_that_has_come_to_succeed_every_time_gets_no_warning(capsys):
-    log = [dict(signal=step < 2, updates=1) for step in range(8)]
+    log = [dict(signal=step < 2, updates=1, skipped=0) for step in range(8)]
     for steps in range(1, 9):
         train.check_progress(log[:steps], max_ratio=100)
     assert capsys.readouterr().out == ""

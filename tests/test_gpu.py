@@ -97,7 +97,7 @@ def test_cuda_reports_no_wait_while_sampling(trainer):
         set_mode = torch.cuda.set_sync_debug_mode if real else str
         set_mode("error")
         try:
-            assert policy.write(queries, queries.bool(), queries[:, 0], noise, [])[0].shape == (2, 5)
+            assert policy.write(queries, queries.bool(), queries[:, 0], noise, [], False)[0].shape == (2, 5)
         finally:
             set_mode("default")
         assert real or mock.waits.total() == waits

@@ -71,7 +71,7 @@ def test_a_guard_that_skips_for_ever_stops_the_run(tmp_path, flags, monkeypatch)
     assert "gradient is not finite" in fails(*flags(steps=9, recall_weight=1, out=tmp_path))
     assert [row["skipped"] for row in metrics_of(tmp_path)] == [2] * 5
     with pytest.raises(ValueError, match="--max-ratio"):
-        train.check_progress([{"updates": 0, "largest_ratio": 200}] * 5, max_ratio=100)
+        train.check_progress([{"updates": 0, "skipped": 2, "largest_ratio": 200}] * 5, max_ratio=100)
 
 
 def test_training_in_a_thread(parts, finished, tmp_path, no_pictures):

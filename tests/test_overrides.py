@@ -29,7 +29,6 @@ def test_a_step_calls_each_override_once(parts, name, how):
     trainer = train.load(settings, make_trainer=type("Mine", (mixin, train.Trainer), {}))[0]
     if how == "assigned":
         setattr(trainer, name, types.MethodType(counted, trainer))
-    calls.clear()  # loading samples a batch too
     trainer.step(1)
     assert calls == [name]
 
@@ -45,7 +44,7 @@ def test_overrides_steer_the_step_and_the_reports(parts):
         return 0 * advantages, returns
 
     mine = type("Mine", (train.Trainer,), {"rollout": sevens, "advantages": zeros})
-    trainer = train.load(train.Settings(**parts), make_trainer=mine)[0]
+    trainer = train.load(train.Settings(**parts, reward_scale=1), make_trainer=mine)[0]
     batch, metrics = trainer.step(1)
     assert (metrics["reward/positive"], metrics["policy_loss"]) == (7, 0)
     assert evaluation.measure(trainer)["figures"]["positive"]["reward"] == 7

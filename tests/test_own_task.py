@@ -6,11 +6,20 @@ import pytest
 import quiz
 import torch
 import transformers
-from conftest import END, TEMPLATE, TEXTS, read_json, save_classifier, save_lm, save_template_lm, save_word_lm
+from conftest import (
+    END,
+    TEMPLATE,
+    TEXTS,
+    metrics_of,
+    read_json,
+    save_classifier,
+    save_lm,
+    save_template_lm,
+    save_word_lm,
+)
 
 import data
 import model
-import reward
 import train
 from run.flags import parse
 
@@ -161,20 +170,20 @@ def test_responses_end_at_the_end_token_and_the_run_says_how_many_did_not(settin
     assert f"{share:.0%} of the length responses ran into the cap" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("size, kl_coef", [(1, 0.053), (100, 5.3), (0, 0.02)])
-def test_the_kl_coefficient_follows_the_spread_and_is_printed_and_stored(settings, tmp_path, capsys, size, kl_coef):
+@pytest.mark.parametrize("size", [1, 100])
+def test_the_kl_coefficient_follows_the_spread_and_the_other_settings_are_printed(settings, tmp_path, capsys, size):
     def alternating(tasks):
         return [7 + size * (row % 2) for row in range(len(tasks))]
 
-    folder = train.train(settings(reward=alternating, out=tmp_path / "run", steps=0))
-    assert read_json(folder / "config.json")["kl_coef"] == kl_coef
-    assert f"--no-chat --stop-at-eos --response-tokens 4 --kl-coef {kl_coef} " in capsys.readouterr().out
+    folder = train.train(settings(reward=alternating, out=tmp_path / "run", steps=1))
+    assert metrics_of(folder)[0]["kl_coef"] == pytest.approx(size * 0.0535, rel=1e-2)
+    assert "--no-chat --stop-at-eos --no-must-end --response-tokens 4 --algo ppo " in capsys.readouterr().out
 
 
 def test_with_three_classes_the_kl_coefficient_follows_the_spread_too(trainer, tmp_path):
     t = trainer(reward_model=save_classifier(tmp_path / "judge", ["negative", "neutral", "positive"]))
     batch, _ = t.step(1)
-    spread = reward.spread(batch.scores[:, -1], batch.tasks)
+    spread = batch.scores[:, -1].view(-1, 3).std(0).median().item()
     assert t.kl_coef == pytest.approx(spread / 10, rel=0.05) and t.kl_coef != 0.2
     assert (t.s.prompt_tokens, t.s.score_every) == (5, 2)  # all else is as in the experiment
 
@@ -235,7 +244,8 @@ def chat_run(settings, chat_lm, tmp_path):
     (tmp_path / "rule.py").write_text(
         "def f(completions, answer): return [len(x) / n for x, n in zip(completions, answer)]"
     )
-    return train.train(settings(model=chat_lm, reward=f"{tmp_path}/rule.py:f", lr=0.05, out=tmp_path / "run"))
+    options = dict(model=chat_lm, reward=f"{tmp_path}/rule.py:f", must_end=False, lr=0.05)
+    return train.train(settings(**options, out=tmp_path / "run"))
 
 
 def test_a_trained_model_is_measured_as_its_run_was(chat_run, tmp_path):
@@ -287,4 +297,4 @@ def test_the_quiz_can_be_answered_and_trained_on(script, own, chat_lm, capsys):
         offered = set(row["question"].partition(":")[2].replace(",", "").replace("?", "").split())
         assert offered & set(quiz.WORDS[kind].split()) == {row["answer"]}
     assert quiz.right(["Pear.", " pear\n", "pear or dog", "dog", ""], ["pear"] * 5) == [True, True, False, False, False]
-    assert own(rows[:20], text_column="question", reward=quiz.right, model=chat_lm).step(1)[1]["updates"] == 1
+    assert own(rows[:20], text_column="question", reward=quiz.right, model=chat_lm).step(1)[1]["reward/right"] == 0

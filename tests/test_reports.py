@@ -11,7 +11,7 @@ from torch import tensor
 
 import model
 import train
-from run import evaluation, results
+from run import evaluation, results, verdict
 from run.console import say, show, show_table
 from run.errors import command_line
 from run.metrics import step_metrics
@@ -134,7 +134,7 @@ def test_the_start_shows_a_whole_query(flags, tmp_path, capsys, no_pictures):
 )
 def test_an_unchanged_model_is_seldom_called_learned(prompts, draw):
     r = random.Random(0)
-    verdicts = [evaluation.verdict(*([draw(r) for _ in range(prompts)] for _ in range(2))) for _ in range(1000)]
+    verdicts = [verdict.compare(*([draw(r) for _ in range(prompts)] for _ in range(2))) for _ in range(1000)]
     assert verdicts.count("learned") <= 50 and verdicts.count("worse") <= 50
 
 
@@ -142,8 +142,8 @@ def test_a_real_change_gets_its_verdict_even_among_prompts_that_differ_far_more(
     r = random.Random(0)
     before = [100 * prompt + r.gauss(0, 1) for prompt in range(200)]
     after = [100 * prompt + r.gauss(0.5, 1) for prompt in range(200)]
-    assert (evaluation.verdict(before, after), evaluation.verdict(after, before)) == ("learned", "worse")
-    assert evaluation.verdict(before, before) == "no change beyond noise"
+    assert (verdict.compare(before, after), verdict.compare(after, before)) == ("learned", "worse")
+    assert verdict.compare(before, before) == "no change beyond noise"
 
 
 @pytest.mark.parametrize("size", [1e-6, 1, 1e9])
@@ -157,7 +157,7 @@ def test_the_end_shows_the_first_prompts_before_and_after_and_a_verdict_within_8
         return [size * (len(text) + trained * changes[task]) for text, task in zip(completions, tasks, strict=True)]
 
     train.train(train.Settings(**parts | dict(reward_model=None, reward=pays, tasks=list(changes), lr=0, out=tmp_path)))
-    ending = capsys.readouterr().out.partition("Measuring the trained model.")[2].partition("Pictures")[0]
+    ending = capsys.readouterr().out.partition("a query")[2].partition("Pictures")[0]
     ending = re.sub(r".*ran into the cap.*", "", ending)
     assert max(map(len, ending.splitlines())) <= 80
     after = read_json(tmp_path / "eval.json")["after"]

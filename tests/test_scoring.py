@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
@@ -11,8 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import data
 import reward
 import train
-from run import evaluation, models
-from run.console import report
+from run import evaluation, models, verdict
 
 TASKS = ["negative", "neutral", "positive"]
 
@@ -133,17 +130,12 @@ def test_a_misbehaving_reward_is_named(tmp_path, flags, answer):
     assert "mine.py:judge" in fails(*flags(reward=f"{tmp_path}/mine.py:judge", out=tmp_path / "run"))
 
 
-def test_collapse_is_measured_and_reported(capsys):
+def test_collapse_is_measured_and_reported():
     assert evaluation.distinct_2([[7] * 20]) == 1 / 19
     assert evaluation.distinct_2([[1, 2, 3], [1, 2], [4]]) == 2 / 3
-    healthy = dict(reward=1, hit_rate=1, kl=1, distinct_2=0.9, perplexity=9, empty_rate=0, cut_off_rate=0)
-    samples = [dict(task="positive", prompt="", response=" good" * 20, reward=4)]
-    healthy["response_length"] = 20
-    alike = healthy | {"distinct_2": 1 / 19}
-    for after, warned in ((healthy, False), (alike, True), (alike | {"response_length": 3}, False)):
-        phases = {"before": healthy, "after": after}
-        report(Path("run"), {name: dict(figures={"positive": x}, samples=samples) for name, x in phases.items()})
-        assert ("collapse" in capsys.readouterr().out) == warned
+    healthy = dict(distinct_2=0.9, response_length=20)
+    assert verdict.collapse([healthy, healthy], [], []) is None
+    assert verdict.collapse([healthy, healthy | {"distinct_2": 1 / 19}], [], []) == "distinct_2 0.05"
 
 
 def test_centring_needs_memory_linear_in_the_batch():

@@ -156,6 +156,7 @@ def test_every_setting_changes_something(trainer, tmp_path):
     dependent = {
         "kl_horizon": (10, dict(kl_target=1)),
         "group_size": (3, dict(algo="grpo", group_size=2)),
+        "must_end": (True, dict(stop_at_eos=True)),
         "raw_rewards": (True, dict(score_every=0)),
         "no_control": (True, dict(tasks="positive")),
     }

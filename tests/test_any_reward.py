@@ -1,0 +1,182 @@
+"""The defaults learn a reward of any size, zero or rarity. A model of ten words shows it in seconds."""
+
+import itertools
+import random
+import statistics
+
+import pytest
+import torch
+import transformers
+from conftest import metrics_of, read_json, read_lines, save_ten_words, save_word_lm
+from torch import tensor
+from torch.testing import assert_close
+
+import reward
+import train
+
+pytestmark = pytest.mark.usefixtures("no_pictures")
+
+
+def yes(words):
+    return words[:1] == ["yes"]
+
+
+def twice(words):
+    return words == ["yes", "yes"]
+
+
+def not_yes(words):
+    return not yes(words)
+
+
+# What is right, and what a response's words earn after a prompt.
+REWARDS = {
+    "common": (yes, lambda words, prompt: yes(words)),
+    "mostly earned": (not_yes, lambda words, prompt: not_yes(words)),
+    "rare": (twice, lambda words, prompt: twice(words)),
+    "rare and small": (twice, lambda words, prompt: 0.01 * twice(words)),
+    "a rare penalty": (yes, lambda words, prompt: yes(words) - 100 * (words[:1] == ["w1"])),
+    "a constant by prompt": (yes, lambda words, prompt: yes(words) - random.Random(prompt).uniform(3, 700)),
+}
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    return save_ten_words(tmp_path_factory.mktemp("toy"))
+
+
+def load(toy, pays, **changes):
+    def rule(prompts, completions):
+        return [float(pays(text.split(), prompt)) for text, prompt in zip(completions, prompts, strict=True)]
+
+    return train.load(train.Settings(**toy | dict(reward=rule) | changes))[0]
+
+
+# PPO samples a prompt once, so it can't see through a constant by prompt.
+@pytest.mark.parametrize(
+    "name, algo", [x for x in itertools.product(REWARDS, ["ppo", "grpo"]) if x != ("a constant by prompt", "ppo")]
+)
+@pytest.mark.slow
+def test_each_kind_of_reward_is_learned(toy, name, algo):
+    is_right, pays = REWARDS[name]
+    t = load(toy, pays, algo=algo)
+    for step in range(1, 33):
+        t.step(step)
+    batch = t.rollout([(0, prompt) for prompt in t.held_out] * 3, t.generator(0), 0)
+    assert statistics.mean(is_right(t.tokenizer.decode(tokens).split()) for tokens in batch.tokens) > 0.8
+
+
+def test_spreads_are_those_of_neighbours_of_one_task_whose_rewards_differ():
+    task_rewards, tasks = tensor([0.0, 50, 2, 50, 1, 7, 1, 11, 9]), tensor([0, 1, 0, 1, 0, 1, 0, 1, 0])
+    assert reward.spreads(task_rewards, tasks, group_size=2) == pytest.approx([2**0.5, 8**0.5])
+
+
+def test_the_unit_is_the_median_so_far_and_the_kl_coefficient_a_tenth_of_it(toy):
+    sizes = iter([2, 1000, 4])
+
+    def alternating(tasks):
+        return next(sizes) * (torch.arange(len(tasks)) % 2)
+
+    t = train.load(train.Settings(**toy | dict(reward=alternating, algo="grpo", group_size=2)))[0]  # which calls none
+    assert [t.step(step)[1]["kl_coef"] * 10 * 2**0.5 for step in (1, 2, 3)] == pytest.approx([2, 501, 4])
+    assert t.unit == pytest.approx(4 / 2**0.5)
+
+
+def test_a_given_coefficient_or_unit_stays_and_a_target_takes_over(toy):
+    fixed, scaled, steered = (
+        load(toy, REWARDS["common"][1], **x)
+        for x in (dict(kl_coef=0.3), dict(reward_scale=5), dict(kl_target=99, kl_horizon=64))
+    )
+    coefs = [[t.step(step)[1]["kl_coef"] for step in (1, 2)] for t in (fixed, scaled, steered)]
+    assert coefs[:2] == [[0.3, 0.3], [0.5, 0.5]] and scaled.unit == 5
+    assert coefs[2][1] == pytest.approx(0.8 * coefs[2][0]) and coefs[2][0] > 0
+
+
+@pytest.mark.parametrize("changes", [{}, dict(algo="grpo"), dict(kl_coef=0.1), dict(precision="bf16")], ids=str)
+def test_the_policy_stays_as_it_is_until_there_is_a_signal(toy, changes):
+    paying = []
+    t = load(toy, lambda words, prompt: bool(paying) and yes(words), **changes)
+    untrained = [weight.clone() for weight in t.policy.parameters()]
+    assert [t.step(step)[1]["updates"] for step in (1, 2)] == [0, 0]
+    assert_close(list(t.policy.parameters()), untrained, atol=0, rtol=0)
+    paying.append(True)
+    assert t.step(3)[1]["updates"] == 2
+
+
+def test_a_batch_too_small_to_compare_still_learns(toy):
+    assert load(toy, REWARDS["common"][1], batch_size=1).step(1)[1]["updates"] == 1
+
+
+def test_a_run_resumes_exactly_with_a_unit_that_moves(toy, tmp_path, monkeypatch):
+    def score(completions):
+        return [len(text) ** 2 for text in completions]
+
+    options = toy | dict(reward=score, steps=4, save_every=1)
+    unbroken = train.train(train.Settings(**options, out=tmp_path / "unbroken"))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(train, "check_progress", lambda log, **_: 1 / (3 - len(log)))
+        train.train(train.Settings(**options, out=tmp_path / "run"))
+    resumed = train.train(train.Settings(resume=tmp_path / "run", reward=score))
+    assert metrics_of(resumed) == metrics_of(unbroken) and len({row["kl_coef"] for row in metrics_of(resumed)}) > 1
+
+
+def test_a_task_of_ones_own_has_a_gentler_rate_and_half_the_batch(toy, trainer):
+    own, experiment = load(toy, REWARDS["common"][1], lr=None, batch_size=None).s, trainer(lr=None, batch_size=None).s
+    assert (own.lr, own.batch_size, own.kl_coef) == (5e-4, 32, None)
+    assert (experiment.lr, experiment.batch_size, experiment.kl_coef, experiment.decay_share) == (1e-3, 64, 0.2, 0.7)
+    assert load(toy, REWARDS["common"][1], batch_size=None, algo="grpo", group_size=6).s.batch_size == 36
+
+
+def test_a_response_that_was_cut_off_earns_the_worst_of_its_group():
+    ended, groups = tensor([1, 0, 1, 0, 1, 0]).bool(), tensor([0, 0, 0, 1, 1, 2])
+    assert reward.fail_unfinished(tensor([5.0, 9, 3, -1, 7, 4]), ended, groups).tolist() == [5, 3, 3, -1, 7, 4]
+
+
+def begins_with_yes(completions):
+    return [text.split()[:1] == ["yes"] for text in completions]
+
+
+@pytest.mark.parametrize("algo, size", [("ppo", 64), ("grpo", 8)])
+def test_in_a_chat_only_a_finished_answer_earns_its_reward(toy, tmp_path, algo, size):
+    options = toy | dict(
+        model=save_word_lm(tmp_path, ["yes", "no"]), reward=begins_with_yes, algo=algo, stop_at_eos=None
+    )
+    chat, base = (train.load(train.Settings(**options | dict(chat=chat)))[0].step(1)[0] for chat in (None, False))
+    assert base.hits[~base.ended].any() and not chat.hits[~chat.ended].any() and chat.hits.any()
+    worst = chat.scores.view(-1, size).amin(1).repeat_interleave(size)
+    assert torch.equal(chat.scores[~chat.ended, 0], worst[~chat.ended])
+
+
+@pytest.mark.slow
+def test_the_saved_model_earns_what_the_run_reports(toy, tmp_path):
+    def only_yes(completions):
+        return [text.split() == ["yes"] * len(text.split()) != [] for text in completions]
+
+    lm = save_word_lm(tmp_path / "lm", ["yes", "w1", "w2"], "llama", initializer_range=0.1)
+    options = toy | dict(model=lm, reward=only_yes, chat=None, stop_at_eos=None, out=tmp_path / "run")
+    folder = train.train(train.Settings(**options))
+    generate = transformers.pipeline("text-generation", str(folder / "model"), device="cpu")
+    torch.manual_seed(0)
+    chats = [[dict(role="user", content=row["prompt"])] for row in read_lines(folder / "samples.jsonl")[:40]]
+    answers = [x[0]["generated_text"][-1]["content"] for x in generate(chats, max_new_tokens=20)]
+    reported = read_json(folder / "eval.json")["after"]["only_yes"]["reward"]
+    assert reported > 0.5 and statistics.mean(only_yes(answers)) == pytest.approx(reported, abs=0.15)
+
+
+def test_a_run_whose_answers_are_all_cut_off_says_so_before_its_first_step(toy, tmp_path, capsys, monkeypatch):
+    lm = save_word_lm(tmp_path / "lm", list(map(str, range(300))))
+    monkeypatch.setattr(train.Trainer, "step", lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train.train(
+            train.Settings(
+                **toy | dict(model=lm, reward=begins_with_yes, chat=None, stop_at_eos=None, out=tmp_path / "run")
+            )
+        )
+    assert "are cut off, and so earn the worst reward. Raise --response-tokens" in capsys.readouterr().out
+
+
+def test_a_run_that_learns_never_to_stop_says_so_once(capsys):
+    log = [dict(step=step, cut_off_rate=rate, updates=1, skipped=0) for step, rate in enumerate([0.2, 0.95, 1.0])]
+    for steps in (1, 2, 3):
+        train.check_progress(log[:steps], max_ratio=100, must_end=True)
+    assert capsys.readouterr().out.count("95% of the answers are cut off") == 1
