@@ -32,8 +32,10 @@ class Prompt:
 Episode = tuple[int, Prompt]  # a task's number, and a prompt
 
 
-def make_prompt(text: Text, tokenizer: PreTrainedTokenizerBase, *, tokens: int, chat: bool, control: bool) -> Prompt:
-    """The opening `tokens` tokens of a text, or with 0 all of it. With `chat`, it goes through the chat template."""
+def make_prompt(
+    text: Text, tokenizer: PreTrainedTokenizerBase, *, tokens: int, chat: bool, control: bool, **options: Any
+) -> Prompt:
+    """The first `tokens` tokens of a text, or with 0 all. A `chat` goes through its template, with `options`."""
     if isinstance(text, list) and (tokens or not chat):
         raise ValueError("expected a list of messages to be read whole, and as a chat")
     if tokens:
@@ -43,7 +45,8 @@ def make_prompt(text: Text, tokenizer: PreTrainedTokenizerBase, *, tokens: int, 
             return Prompt(opening, question=text)
     if chat:
         messages = as_chat(text, "user")
-        waiting = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        options.setdefault("add_generation_prompt", True)
+        waiting = tokenizer.apply_chat_template(messages, tokenize=False, **options)
         return Prompt(encode(str(waiting), tokenizer), question_of(text), messages)
     plain = without_start(str(text), tokenizer)
     if control and not plain.startswith(" "):

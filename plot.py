@@ -37,13 +37,14 @@ CURVES = """reward kl objective entropy response_length clip_fraction grad_norm 
 explained_variance recall_loss kl_coef""".split()
 # What config.json holds beside the settings that shape a run.
 INCIDENTAL = {"seed", "out", "resume", "save_every", "preset", "replacements", "versions", "hardware"}
-INCIDENTAL |= {"prompts_sha256", "weights_sha256", "reward_scale", "own_task", "prompt_rules"}
+INCIDENTAL |= {"prompts_sha256", "weights_sha256", "reward_scale", "own_task", "prompt_rules", "date"}
 
 
 @matplotlib.rc_context(STYLE)
 def rewards_figure(samples: Rows) -> Figure:
     """A panel for each task: held-out rewards before and after training, on shared bins."""
     tasks = list(dict.fromkeys(sample["task"] for sample in samples))
+    samples = [sample for sample in samples if sample["reward"] is not None]
     bins = np.histogram_bin_edges([sample["reward"] for sample in samples], bins=20).tolist()
     figure = Figure(figsize=(max(3.3 * len(tasks), 5), 3.5))
     panels = figure.subplots(1, len(tasks), sharex=True, sharey=True, squeeze=False)[0]
@@ -62,21 +63,23 @@ def rewards_figure(samples: Rows) -> Figure:
 
 @matplotlib.rc_context(STYLE)
 def training_figure(metrics: Rows) -> Figure:
-    """Reward, KL and the objective for each task, and then whatever else has changed, step by step."""
+    """The reward and its parts, KL and the objective, and then whatever else has changed, step by step."""
     tasks = tasks_of(metrics)
     panels = {}
-    for name in CURVES:
+    parts = [name for name in metrics[-1] if name.startswith("part/")]
+    for name in [CURVES[0], *parts, *CURVES[1:]]:
         by_task = {task: column(metrics, f"{name}/{task}") for task in tasks if f"{name}/{task}" in metrics[-1]}
         curves = by_task or {"": column(metrics, name)}
         known = np.concatenate([curve[np.isfinite(curve)] for curve in curves.values()])
-        if len(known) and (np.ptp(known) > 0 or len(metrics) == 1):
+        if len(known) and (np.ptp(known) > 0 or len(metrics) == 1 or name in parts):
             panels[name] = curves
 
     rows = max(1, math.ceil(len(panels) / 3))
     figure = Figure(figsize=(11, 0.5 + 2.5 * rows))
     episodes, marker = column(metrics, "episodes"), "." if len(metrics) < 10 else ""
     for number, (name, curves) in enumerate(panels.items(), 1):
-        panel = figure.add_subplot(rows, 3, number, title="KL" if name == "kl" else name.replace("_", " "))
+        title = printable(name.replace("part/", "reward: ", 1)) if name in parts else name.replace("_", " ")
+        panel = figure.add_subplot(rows, 3, number, title="KL" if name == "kl" else title)
         for i, (task, curve) in enumerate(curves.items()):
             panel.plot(episodes, curve, color=colour(task, i) if task else "#35507a", marker=marker)
     if len(tasks) > 1:

@@ -48,9 +48,8 @@ def make_pairs(trainer: train.Trainer, count: int) -> list[Pair]:
 parser = Parser(description=__doc__)
 parser.add_argument("--out", type=Path, required=True, help="a new .jsonl file")
 parser.add_argument("--count", type=int, default=1000, help="pairs to sample; ties are dropped; default: %(default)s")
-for name in ("--model", "--reward-model", "--positive-label", "--data"):
+for name in ("--model", "--reward-model", "--positive-label", "--data", "--text-column"):
     parser.add_argument(name, help="as in train.py")
-parser.add_argument("--text-column", default="text", help="as in train.py")
 parser.add_argument("--seed", type=int, default=0, help="seed of every random draw; default: %(default)s")
 
 

@@ -81,7 +81,7 @@ def add_vectors(vectors: Tensor, mlp: nn.Module, inputs: object, output: Tensor)
 
 
 def find_mlps(lm: PreTrainedModel) -> list[nn.Module]:
-    mlps = [module for name, module in lm.named_modules() if name.endswith(".mlp")]
+    mlps = [module for name, module in lm.get_decoder().named_modules() if name.endswith(".mlp")]
     if len(mlps) != lm.config.get_text_config().num_hidden_layers:
         raise Refusal(f"can't steer this --model ({lm.config.model_type}): its blocks have no module named mlp")
     return mlps

@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import math
 import platform
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ OLDER_RUNS: dict[str, Any] = {
     "reward_form": "plain",
     "lora_rank": 0,
     "must_end": False,
+    "max_prompt_tokens": 0,
     "prompt_rules": 1,
     "reward_scale": 1.0,  # its value head learned the rewards as they are
 }
@@ -42,7 +44,14 @@ def to_record(config: dict[str, Any], folder: Path) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "processes": processes(),
     }
-    return {"format": FORMAT, **config, **infinite, "out": str(folder), "versions": versions, "hardware": hardware}
+    return {
+        "format": FORMAT,
+        **config,
+        **infinite,
+        "out": str(folder.resolve()),
+        "versions": versions,
+        "hardware": hardware,
+    }
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -62,6 +71,8 @@ def migrate(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     config = OLDER_RUNS | config
     if config["preset"] == "neutral":  # the preset is gone, and the run has all of its values
         config["preset"] = None
+    if "date" not in config:  # the file is written once, at the start
+        config["date"] = datetime.fromtimestamp((folder / "config.json").stat().st_mtime).isoformat()
     if "trains" not in config:
         config["trains"] = what_it_trains(config, folder)
     return config
@@ -89,7 +100,7 @@ def check_same_experiment(folder: Path, config: dict[str, Any]) -> None:
         raise Refusal(f"can't resume: the prompts from --data {now['data']} have changed")
 
     then, now = (record | record["hardware"] | record["versions"] for record in (then, now))
-    names = ("device", "precision", "gpu", "threads", "processes", "torch", "transformers")
+    names = ("device", "precision", "minibatch_size", "gpu", "threads", "processes", "torch", "transformers")
     changes = [f"{name} {then[name]} -> {now[name]}" for name in names if then[name] != now[name]]
     if changes:
         say(f"Note: the result won't be bit-identical to an unbroken run's ({', '.join(changes)}).")

@@ -10,11 +10,14 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
 from tqdm import tqdm
 
+import model
 import reward
 from run.parallel import processes, rank
-from run.refusal import flag, opposite_flag
+from run.refusal import flag, opposite_flag, printable
+from run.reward_names import as_list
 
 if TYPE_CHECKING:
     from run.defaults import Settled
@@ -43,13 +46,24 @@ def introduce(trainer: "Trainer", config: dict[str, Any], folder: Path) -> None:
         "device": f"{config['device']}, {config['precision']}{shared}",
         "model": config["model"],
         "reference": config["reference"],
-        "reward": config["reward"] or f"{config['reward_model']} ({config['reward_form']} text)",
+        "reward": ", ".join(as_list(config["reward"])) or f"{config['reward_model']} ({config['reward_form']} text)",
         "data": f"{config['data']} ({len(trainer.prompts):,} training prompts, {distinct:,} distinct)",
         "folder": folder,
         "settings": " ".join(as_flag(name, config[name]) for name in SETTLED if config[name] is not None),
+        "adapters": f"on {adapted_share(trainer.policy):.0%} of the blocks' weights"
+        if trainer.policy.adapters
+        else None,
         "a query": repr(query),
     }
     say("\n".join(printable(f"{name:<10}{value}") for name, value in parts.items() if value))
+
+
+def adapted_share(policy: model.Policy) -> float:
+    """Adapters reach linear layers alone, and so not the experts of a mixture."""
+    lm = policy.lm
+    outside = [module for module in lm.modules() if isinstance(module, nn.Embedding)] + [lm.get_output_embeddings()]
+    blocks = {weight for weight in lm.parameters() if weight.dim() > 1} - {module.weight for module in outside}
+    return sum(weight.numel() for weight in policy.original_weights) / sum(weight.numel() for weight in blocks)
 
 
 def as_flag(name: str, value: Any) -> str:
@@ -181,6 +195,11 @@ def show_table(phases: dict[str, Any]) -> None:
     for task, figures in last.items():
         print(wrapped(f"{task}: {figures['verdict']}" if "verdict" in figures else task, ""))
         print(*map(line, tables[task]), sep="\n")
+        for part, its_figures in figures.get("parts", {}).items():
+            print(wrapped(f"{part}: {its_figures['verdict']}" if "verdict" in its_figures else part, "  "))
+            for name, phase in phases.items():
+                cells = [cell(phase["figures"][task]["parts"][part], x) if "reward" in x else "" for x in titles]
+                print(line([f"  {label(name, phases)}", *cells]))
     print("Each figure is a mean ± its standard error. The verdict is on the reward.")
     if "greedy_reward" in titles:
         print("Greedy is the reward when the model always takes its likeliest token.")
@@ -203,8 +222,3 @@ def label(name: str, phases: dict[str, Any]) -> str:
 def wrapped(text: str, beginning: str) -> str:
     indent = " " * len(beginning)
     return textwrap.fill(printable(text), WIDTH, initial_indent=beginning, subsequent_indent=indent) or beginning
-
-
-def printable(text: str) -> str:
-    """With line breaks and terminal codes as escapes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

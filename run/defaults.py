@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from run.settings import DEFAULTS, Settings, reward_name
+from run.reward_names import names_of
+from run.settings import DEFAULTS, Settings
 
 
 class Settled(Settings):
@@ -41,7 +42,10 @@ def settle(s: Settings, *, outputs: int, chat_model: bool) -> Settled:
     def either(*, experiment: Any, own: Any) -> Any:
         return own if outputs == 1 else experiment
 
-    tasks = default("tasks", either(experiment=("negative", "neutral", "positive"), own=(reward_name(s),)))
+    tasks = default(
+        "tasks",
+        either(experiment=("negative", "neutral", "positive"), own=("+".join(names_of(s.reward)) or "positive",)),
+    )
     no_control = default("no_control", either(experiment=False, own=len(tasks) == 1))
     default("prompt_tokens", either(experiment=5, own=5 if s.data in (None, DEFAULTS["data"][0]) else 0))
     chat = default("chat", either(experiment=False, own=chat_model and no_control))

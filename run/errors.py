@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from run.refusal import Refusal
+from run.refusal import Refusal, printable
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -28,7 +28,7 @@ def one_line(error: Exception) -> str | None:
     if out_of_memory(error) and not isinstance(error, Refusal):
         return "out of memory: use a smaller model, or lower --minibatch-size where the command has it"
     if isinstance(error, Refusal | OSError | dist.DistError | safetensors.SafetensorError):
-        return " ".join(str(error).split())
+        return printable(" ".join(str(error).split()))
     return None
 
 

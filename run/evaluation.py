@@ -10,7 +10,7 @@ import torch
 import data
 import reward
 from run import console
-from run.metrics import kl_price
+from run.metrics import as_reported, kl_price
 
 if TYPE_CHECKING:
     from train import Batch, Trainer
@@ -47,19 +47,19 @@ def measure(trainer: "Trainer", title: str = "", *, greedy: bool = False) -> Mea
 
 
 def describe(trainer: "Trainer", batch: "Batch") -> list[Sample]:
-    """Each episode as text, with its reward."""
+    """Each episode of the latest batch as text, with its reward."""
     prompts = [prompt for _, prompt in batch.episodes]
     texts, responses = data.decode(prompts, batch.tokens, trainer.tokenizer, trainer.stop_at)
     columns: dict[str, list[Any]] = {
         "task": [trainer.s.tasks[task] for task, _ in batch.episodes],
         "prompt": [reward.plain_prompt(text) for text in texts],
         "response": responses,
-        "reward": batch.scores[:, -1].tolist(),
+        **{name: x.tolist() for name, x in as_reported(trainer, batch.scores[:, -1], batch.ended).items()},
         "hit": batch.hits.tolist(),
         "kl": batch.kl.tolist(),
         "ended": batch.ended.tolist(),
     }
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return as_samples(columns)
 
 
 @torch.no_grad()
@@ -75,38 +75,56 @@ def best_guesses(trainer: "Trainer", episodes: list[data.Episode]) -> list[Sampl
     )
     task_rewards, _ = trainer.score_responses(episodes, written.tokens)
     _, responses = data.decode([prompt for _, prompt in episodes], written.tokens, trainer.tokenizer, trainer.stop_at)
-    rows = zip(responses, task_rewards.tolist(), written.ended.tolist(), strict=True)
-    return [dict(greedy_response=text, greedy_reward=earned, greedy_ended=ended) for text, earned, ended in rows]
+    earned = as_reported(trainer, task_rewards.to(trainer.device), written.ended)
+    columns = {"response": responses, "ended": written.ended.tolist()} | {
+        name: x.tolist() for name, x in earned.items()
+    }
+    return as_samples({f"greedy_{name}": column for name, column in columns.items()})
+
+
+def as_samples(columns: dict[str, list[Any]]) -> list[Sample]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def fail_unfinished(samples: list[Sample]) -> None:
-    """In place, give the responses that were cut off the worst reward among these samples."""
+    """In place, give the responses that were cut off the worst reward among these samples, and the worst parts."""
     kinds = [kind for kind in ("", "greedy_") if f"{kind}reward" in samples[0]]
-    worst = min(sample[f"{kind}reward"] for sample in samples for kind in kinds)
-    for sample, kind in itertools.product(samples, kinds):
-        if not sample[f"{kind}ended"]:
-            sample[f"{kind}reward"] = worst
+    for name in ["reward", *(f"part/{part}" for part in parts_of(samples))]:
+        judged = [(sample, kind) for sample in samples for kind in kinds if not math.isnan(sample[kind + name])]
+        worst = min((sample[kind + name] for sample, kind in judged), default=math.nan)
+        for sample, kind in judged:
+            if not sample[f"{kind}ended"]:
+                sample[kind + name] = worst
 
 
-def reward_figures(samples: list[Sample], kl_coef: float) -> dict[str, float]:
-    columns = {
-        "reward": [sample["reward"] for sample in samples],
-        "hit_rate": [sample["hit"] for sample in samples],
-        "kl": [sample["kl"] for sample in samples],
-        "objective": [sample["reward"] - kl_coef * sample["kl"] for sample in samples],
-    }
-    if "greedy_reward" in samples[0]:
-        columns["greedy_reward"] = [sample["greedy_reward"] for sample in samples]
-    figures = {}
-    for name, numbers in columns.items():
-        figures[name], figures[f"{name}_se"] = mean_and_error(numbers)
+def parts_of(samples: list[Sample]) -> list[str]:
+    return [name.removeprefix("part/") for name in samples[0] if name.startswith("part/")]
+
+
+def reward_figures(samples: list[Sample], kl_coef: float) -> dict[str, Any]:
+    judged = [sample for sample in samples if not math.isnan(sample["reward"])]
+    figures: dict[str, Any] = earnings(samples, "reward")
+    figures |= mean_and_error("hit_rate", [sample["hit"] for sample in judged])
+    figures |= mean_and_error("kl", [sample["kl"] for sample in samples])
+    figures |= mean_and_error("objective", [sample["reward"] - kl_coef * sample["kl"] for sample in judged])
+    if parts := parts_of(samples):
+        figures["parts"] = {part: earnings(samples, f"part/{part}") for part in parts}
     return figures
 
 
-def mean_and_error(numbers: list[float]) -> tuple[float, float]:
-    mean = sum(numbers) / len(numbers)
-    variance = sum((x - mean) ** 2 for x in numbers) / (len(numbers) - 1) if numbers[1:] else math.nan
-    return mean, math.sqrt(variance / len(numbers))
+def earnings(samples: list[Sample], name: str) -> dict[str, float]:
+    """The figures of the reward or of one part, sampled and greedy, over the responses that it has judged."""
+    figures: dict[str, float] = {}
+    for kind in [kind for kind in ("", "greedy_") if kind + name in samples[0]]:
+        figures |= mean_and_error(f"{kind}reward", [x[kind + name] for x in samples if not math.isnan(x[kind + name])])
+    return figures
+
+
+def mean_and_error(name: str, numbers: list[float]) -> dict[str, float]:
+    count = len(numbers)
+    mean = sum(numbers) / count if count else math.nan
+    error = math.sqrt(sum((x - mean) ** 2 for x in numbers) / (count - 1) / count) if count > 1 else math.nan
+    return {name: mean, f"{name}_se": error}
 
 
 def text_figures(trainer: "Trainer", batches: list["Batch"], samples: list[Sample]) -> dict[str, float | None]:
@@ -139,8 +157,10 @@ def reward_has_changed(trainer: "Trainer", before: Measured) -> bool:
         cells = [prompt.cells for prompt in trainer.held_out]
         for kind in [kind for kind in ("", "greedy_") if f"{kind}reward" in samples[0]]:
             now, _ = trainer.scorer(prompts, [x[f"{kind}response"] for x in samples], [task] * len(samples), cells)
-            for sample, earned in zip(samples, now.tolist(), strict=True):
-                was_failed = trainer.s.must_end and not sample[f"{kind}ended"] and earned >= sample[f"{kind}reward"]
-                if not was_failed and not math.isclose(earned, sample[f"{kind}reward"], rel_tol=1e-4):
+            ended = torch.tensor([sample.get(f"{kind}ended", True) for sample in samples])
+            for name, column in as_reported(trainer, now, ended).items():
+                then = column.new_tensor([sample.get(kind + name, math.inf) for sample in samples])
+                was_failed = ~ended & trainer.s.must_end & (column >= then)
+                if not (was_failed | column.isclose(then, rtol=1e-4, atol=0, equal_nan=True)).all():
                     return True
     return False

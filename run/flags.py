@@ -10,6 +10,7 @@ from run.refusal import Refusal, flag
 from run.settings import Settings
 
 DESCRIPTION = "Teach a language model to write as [negative], [neutral] or [positive], or a task of your own, by PPO."
+REPEATED = ("reward", "reward_model", "data")  # a second one of these must not replace the first in silence
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,6 +22,10 @@ def parse(argv: list[str] | None = None) -> Settings:
     given = vars(make_parser().parse_args(argv))
     if "no_control" in given:  # its flags are --control and --no-control
         given["no_control"] = not given["no_control"]
+    for name in given.keys() & {"reward_model", "data"}:
+        if len(set(given[name])) > 1:
+            raise Refusal(f"{flag(name)} can be given only once. Only --reward can be repeated")
+        given[name] = given[name][0]
     s = Settings(**given)
     if not s.resume:
         point_out_idle_flags(s, given)
@@ -37,6 +42,9 @@ def make_parser() -> Parser:
         title, text = field.metadata["group"], field.metadata["help"]
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
+        if field.name in REPEATED:
+            groups[title].add_argument(flag(field.name), action="append", help=text)
+            continue
         kind: Any = field.type
         if type(None) in typing.get_args(kind):  # X | None
             kind = typing.get_args(kind)[0]

@@ -15,13 +15,15 @@ from run.config import check_same_experiment, read_config, to_record
 from run.errors import out_of_memory
 from run.evaluation import Measured
 from run.files import claimed, replacing, to_json
+from run.held_out import TRAINED_ON, digest
 from run.parallel import rank
 from run.refusal import Refusal
 
 if TYPE_CHECKING:
     from train import Trainer
 
-FILES = ("config.json", "metrics.jsonl", "eval.json", "samples.jsonl", "tokens.json", "checkpoint.pt", "model")
+FILES: tuple[str, ...] = ("config.json", "metrics.jsonl", "eval.json", "samples.jsonl", "tokens.json", "checkpoint.pt")
+FILES += ("model", "vectors.pt", "rewards.png", "training.png", "tokens.png")
 
 
 class Folder:
@@ -55,12 +57,15 @@ class Folder:
             return True
         return False
 
-    def start(self, config: dict[str, Any]) -> None:
+    def start(self, trainer: "Trainer", config: dict[str, Any]) -> None:
         """Record a new run, or make sure that a resumed one still has its models and data."""
         if self.resume:
             check_same_experiment(self.path, config)
         elif rank() == 0:
-            self.write("config.json", to_record(config, self.path))
+            record = dict(config)
+            earlier = record.pop("trained_on_earlier")
+            self.write("config.json", to_record(record, self.path))
+            self.write(TRAINED_ON, {"earlier": earlier, "own": sorted(set(map(digest, trainer.prompts)))})
         self.started = True
 
     def log(self, figures: dict[str, Any]) -> None:

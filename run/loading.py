@@ -1,7 +1,9 @@
 """From settings to the parts of a trainer: each one found, loaded and vetted."""
 
 import hashlib
+import shlex
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,13 +13,17 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import data
+import model
 import reward
-from run import device, models, parallel, user_reward, vet
+from run import chats, device, held_out, models, parallel, rows, user_reward, vet
 from run.config import fingerprint, read_config
 from run.defaults import Settled, settle
-from run.prompts import RULES, read_prompts, split, through_template
+from run.earlier_runs import run_of
+from run.prompts import RULES, Reader
 from run.refusal import Refusal
-from run.settings import Settings, reward_name
+from run.reward_files import load_functions
+from run.reward_names import as_list, is_named, names_of, recorded
+from run.settings import Settings, stored_settings
 from run.sources import Sources
 
 if TYPE_CHECKING:
@@ -46,30 +52,37 @@ def find_parts(given: Settings) -> Parts:
     lm, tokenizer = sources.load("model", given.model, models.load_lm)
     outputs = len(scorer.labels) if isinstance(scorer, reward.Classifier) else 1
     s = settle(given, outputs=outputs, chat_model=bool(tokenizer.chat_template))
-    rules = read_config(Path(s.resume))["prompt_rules"] if s.resume else RULES
-    prompts = load_prompts(s, sources, tokenizer, scorer)
+    reading = how_to_read(s)
+    if s.chat and reading["prompt_rules"] >= 2:
+        chats.end_at_turn(lm, tokenizer)
+    reference_lm = load_reference(s.reference, sources, lm, tokenizer) if s.reference else None
+    positions = min(map(model.position_limit, (lm, reference_lm or lm)))
+    functions = list(scorer.functions.values()) if isinstance(scorer, user_reward.Rewards) else []
+    reader = Reader(s, tokenizer, reading["date"], reading["prompt_rules"], positions, functions)
+    with_skipped = load_prompts(reader, sources)
+    prompts = [prompt for prompt in with_skipped if prompt.tokens]
+    earlier = trained_on_earlier(s, tokenizer, with_skipped)
+    training, held = held_out.split(with_skipped, s.eval_prompts, rules=reader.rules, trained_on=earlier)
 
     weights = {"model": fingerprint(lm)}  # so that a resumed run can tell whether it still has its models
     if isinstance(scorer, reward.Classifier):
         check_classifier(scorer, s, prompts, sources.names["reward_model"])
         s = replace(s, reward_form=scorer.form)
         weights["reward_model"] = fingerprint(scorer.model)
-    reference_lm = load_reference(s.reference, sources, lm, tokenizer) if s.reference else None
     if reference_lm:
         weights["reference"] = fingerprint(reference_lm.base_model)
-    check_tokens(s, [lm, reference_lm or lm], tokenizer, prompts)
+    check_tokens(s, lm, tokenizer, prompts)
 
-    record = {
+    record = reading | {
         "own_task": outputs == 1,
-        "prompt_rules": rules,
+        "trained_on_earlier": tuple(earlier),
         "replacements": sources.replacements,
         "weights_sha256": weights,
         "prompts_sha256": hashlib.sha256(repr([prompt.tokens for prompt in prompts]).encode()).hexdigest(),
     }
-    training, held_out = split(prompts, s.eval_prompts, rules)
     probe_logprobs = vet.plain_logprobs(lm, tokenizer)
     s = replace(s, **sources.names)
-    return Parts(s, lm, tokenizer, reference_lm, scorer, training, held_out, probe_logprobs, record)
+    return Parts(s, lm, tokenizer, reference_lm, scorer, training, held, probe_logprobs, record)
 
 
 def finish(trainer: "Trainer", parts: Parts) -> dict[str, Any]:
@@ -87,34 +100,69 @@ def finish(trainer: "Trainer", parts: Parts) -> dict[str, Any]:
             vars(trainer.scorer)["logits"] = partial(parallel.by_share, trainer.scorer.logits)
         trainer.after_backward = partial(parallel.average_gradients, trainer.optimizer)
 
-    function = {"reward": f"<{reward_name(s)}>"} if callable(s.reward) else {}
-    return vars(s) | function | {"trains": getattr(trainer.policy, "trains", "model")} | parts.record
+    return vars(s) | {"reward": recorded(s.reward), "trains": getattr(trainer.policy, "trains", "model")} | parts.record
 
 
-def load_scorer(s: Settings, sources: Sources) -> reward.Classifier | user_reward.Function:
-    if callable(s.reward):
-        return user_reward.Function(s.reward, reward_name(s))
-    if s.reward and s.reward.startswith("<"):
-        raise Refusal(f"this run's reward {s.reward} was given in Python: give it again, in Settings(reward=...)")
+def load_scorer(s: Settings, sources: Sources) -> reward.Classifier | user_reward.Rewards:
     if s.reward:
-        return user_reward.load_function(s.reward)
+        return load_rewards(s.reward)
     dtype = torch.bfloat16 if s.precision == "bf16" else torch.float32
     options: dict[str, Any] = dict(positive_label=s.positive_label, form=s.reward_form, device=s.device, dtype=dtype)
     return sources.load("reward_model", s.reward_model, partial(models.load_classifier, **options))
 
 
-def load_prompts(
-    s: Settled, sources: Sources, tokenizer: PreTrainedTokenizerBase, scorer: reward.Scorer
-) -> list[data.Prompt]:
-    def read(name: str) -> list[data.Prompt]:
-        # The built-in openings are short, so a length meant for whole reviews would drop them all.
-        min_chars = sources.names["min_chars"] = 0 if "data" in sources.replacements else s.min_chars
-        columns, needed = getattr(scorer, "columns", ()), getattr(scorer, "needed_columns", ())
-        return read_prompts(
-            replace(s, data=name, min_chars=min_chars), tokenizer, columns=columns, needed_columns=needed
-        )
+def load_rewards(setting: object) -> user_reward.Rewards:
+    rewards = as_list(setting)
+    if missing := [x[1:-1] for x in rewards if not callable(x) and not is_named(x)]:
+        if not all(".py:" in spec for spec in missing):
+            raise Refusal(f"the run's reward {missing[0]} was given in Python: give it again, in Settings(reward=...)")
+        flags = " ".join(f"--reward {shlex.quote(spec)}" for spec in missing)
+        raise Refusal(f"the run's reward is Python code, which runs only if you name it. If you trust it, add {flags}")
+    from_files = load_functions(list(filter(is_named, rewards)))
+    functions = {}
+    for name, x in zip(names_of(setting), rewards, strict=True):
+        functions[name] = user_reward.Function(x, name) if callable(x) else user_reward.Function(from_files[x], x)
+    return user_reward.Rewards(functions)
 
-    return sources.load("data", s.data, read)
+
+def how_to_read(s: Settings) -> dict[str, Any]:
+    """A resumed run reads its rows as it did at first."""
+    if not s.resume:
+        return {"prompt_rules": RULES, "date": datetime.now().isoformat(timespec="seconds")}
+    config = read_config(Path(s.resume))
+    return {name: config[name] for name in ("prompt_rules", "date")}
+
+
+def load_prompts(reader: Reader, sources: Sources) -> list[data.Prompt]:
+    def read(name: str) -> list[data.Prompt]:
+        s = reader.s
+        # The built-in openings are short, so a length meant for whole reviews would drop them all.
+        sources.names["min_chars"] = 0 if "data" in sources.replacements else s.min_chars
+        sources.names["text_column"] = s.text_column or rows.text_column_of(name)
+        reader.s = replace(s, **sources.names)
+        return reader.read()
+
+    return sources.load("data", reader.s.data, read)
+
+
+def trained_on_earlier(s: Settled, tokenizer: PreTrainedTokenizerBase, prompts: list[data.Prompt]) -> list[str]:
+    """The digests of the questions that --model has been trained on, if it is a run's."""
+    if s.resume:
+        return (held_out.read_trained_on(Path(s.resume)) or {"earlier": []})["earlier"]
+    if not (run := run_of(s.model)):
+        return []
+    if record := held_out.read_trained_on(run):
+        return sorted({*record["earlier"], *record["own"]})
+
+    # An older run didn't record them, so its data is read again. If that has gone, it may have moved to --data.
+    config = read_config(run)
+    its = Settled(**vars(stored_settings(run)))
+    try:
+        prompts = Reader(its, tokenizer, config["date"], config["prompt_rules"]).read()
+    except (Refusal, OSError):
+        prompts = [prompt for prompt in prompts if prompt.tokens]
+    training, _ = data.split_prompts(prompts, held_out=its.eval_prompts)
+    return sorted(set(map(held_out.digest, training)))
 
 
 def load_reference(
@@ -133,18 +181,13 @@ def check_classifier(classifier: reward.Classifier, s: Settled, prompts: list[da
     if classifier.form == "template":
         for prompt in prompts:
             chat = data.as_chat(prompt.text or prompt.question, "user") + data.as_chat("Yes.", "assistant")
-            through_template(chat, classifier.tokenizer)
+            chats.through_template(chat, classifier.tokenizer)
 
 
 def check_tokens(
-    s: Settled, lms: list[PreTrainedModel], tokenizer: PreTrainedTokenizerBase, prompts: list[data.Prompt]
+    s: Settled, lm: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: list[data.Prompt]
 ) -> None:
     controls = data.make_controls(s.tasks, tokenizer, chat=s.chat, control=not s.no_control)
     if not s.chat and not s.resume:
         vet.check_controls([None] if s.no_control else [*s.tasks], tokenizer)
-    vet.check_embeddings(lms[0], tokenizer, [*controls, *(prompt.tokens for prompt in prompts)])
-    longest = max(map(len, controls)) + max(len(prompt.tokens) for prompt in prompts)
-    for lm in lms:
-        vet.check_length(
-            lm, query=longest, response=s.response_tokens, advice="lower --prompt-tokens or --response-tokens"
-        )
+    vet.check_embeddings(lm, tokenizer, [*controls, *(prompt.tokens for prompt in prompts)])

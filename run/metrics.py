@@ -3,12 +3,14 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 import ppo
 import reward
 from run.console import MOSTLY_CUT_OFF, cut_off_warning, say
 from run.refusal import Refusal
+from run.user_reward import Rewards
 
 if TYPE_CHECKING:
     from train import Batch, Trainer
@@ -20,13 +22,15 @@ NO_UPDATE |= {"updates": 0, "skipped": 0}
 def step_metrics(trainer: "Trainer", batch: "Batch", returns: Tensor, losses: dict[str, float]) -> dict[str, float]:
     """A step's metrics. NaN, written as null, stands where there is nothing to measure."""
     s, metrics = trainer.s, {}
+    earned = as_reported(trainer, batch.scores[:, -1], batch.ended)
     for number, task in enumerate(s.tasks):
         own = batch.tasks == number
-        rewards, kl = batch.scores[own, -1], batch.kl[own]
-        metrics[f"reward/{task}"] = rewards.mean().item()
+        rewards, kl = earned["reward"][own], batch.kl[own]
+        metrics[f"reward/{task}"] = rewards.nanmean().item()
         metrics[f"hit_rate/{task}"] = batch.hits[own].mean().item()
         metrics[f"kl/{task}"] = kl.mean().item()
-        metrics[f"objective/{task}"] = (rewards - kl_price(trainer, number) * kl).mean().item()
+        metrics[f"objective/{task}"] = (rewards - kl_price(trainer, number) * kl).nanmean().item()
+    metrics |= {name: part.nanmean().item() for name, part in earned.items() if name.startswith("part/")}
     metrics |= NO_UPDATE | losses
     metrics |= {
         "recall_loss": metrics.pop("extra_loss", math.nan) / s.recall_weight if s.recall_weight else math.nan,
@@ -42,6 +46,23 @@ def step_metrics(trainer: "Trainer", batch: "Batch", returns: Tensor, losses: di
     if s.algo != "ppo":  # there is no value head
         metrics |= {"value_loss": math.nan, "explained_variance": math.nan}
     return metrics
+
+
+def as_reported(trainer: "Trainer", task_rewards: Tensor, ended: Tensor) -> dict[str, Tensor]:
+    """The `reward` of the responses that were scored last, and each `part/NAME` if it has several. All are (batch,).
+
+    What is reported holds nothing that was filled in for a None. It is NaN where no function had a say.
+    """
+    if not isinstance(trainer.scorer, Rewards):
+        return {"reward": task_rewards}
+    parts = trainer.scorer.parts[-len(task_rewards) :].to(task_rewards.device)
+    columns = {f"part/{name}": part for name, part in zip(trainer.scorer.functions, parts.T, strict=True)}
+    columns = columns if len(columns) > 1 else {}
+    if parts.isnan().any():
+        columns["reward"] = parts.nansum(1).where(~parts.isnan().all(1), torch.nan)
+    if trainer.s.must_end:
+        columns = {name: x.where(ended | x.isnan(), x.nan_to_num(torch.inf).min()) for name, x in columns.items()}
+    return {"reward": task_rewards} | columns
 
 
 def has_signal(trainer: "Trainer", batch: "Batch") -> bool:

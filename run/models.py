@@ -16,13 +16,16 @@ NO_THINKING = "{% set enable_thinking = enable_thinking | default(false) %}"
 
 def load_lm(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     with library_errors():
-        config = transformers.AutoConfig.from_pretrained(name)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if config.is_encoder_decoder:
         raise Refusal(f"{name} is an encoder-decoder ({config.model_type}): train it with examples/dialogue.py")
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         raise Refusal(f"{name} is an encoder ({config.model_type}), not a causal language model")
     with library_errors():
         lm, tokenizer = model.load_lm(name)
+    for part in (lm.config, lm.config.get_text_config()):
+        if getattr(part, "output_router_logits", False):  # a mixture's loss for pretraining, which fails with a cache
+            vars(part)["output_router_logits"] = False
     if not tokenizer.encode("a film", add_special_tokens=False):
         raise Refusal(f"{name} has no tokenizer files")
     if isinstance(tokenizer.chat_template, str) and "enable_thinking" in tokenizer.chat_template:
@@ -42,9 +45,16 @@ def load_classifier(
 ) -> reward.Classifier:
     with library_errors():
         network, info = transformers.AutoModelForSequenceClassification.from_pretrained(
-            name, dtype=dtype, attn_implementation="eager", output_loading_info=True, ignore_mismatched_sizes=True
+            name,
+            dtype=dtype,
+            attn_implementation="eager",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            trust_remote_code=False,
         )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right", truncation_side="left")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, padding_side="right", truncation_side="left", trust_remote_code=False
+        )
     check_head(network, info, name)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise Refusal(f"{name} has no tokenizer files")
@@ -67,6 +77,9 @@ def check_head(network: PreTrainedModel, info: dict[str, Any], name: str) -> Non
         raise Refusal(f"the weights of {name} don't have the shapes that its config.json asks for: check num_labels")
     if info["missing_keys"]:
         raise Refusal(f"{name} has no trained classifier head, so its scores would be random")
+    layers = {path for path, module in network.named_modules() if isinstance(module, torch.nn.Linear)}
+    if dropped := [key for key in info["unexpected_keys"] if key.rpartition(".")[0] in layers]:
+        raise Refusal(f"{name} holds {min(dropped)}, which its class would drop: wrap it in a reward function")
     kinds = {network.config.problem_type, getattr(network.config, "function_to_apply", None)}
     if network.config.num_labels != 1 and kinds & {"multi_label_classification", "regression", "sigmoid"}:
         raise Refusal(f"{name} is multi-label: its classes don't exclude each other, so it needs a reward function")

@@ -1,73 +1,127 @@
-"""From the rows of a user's file to prompts, or to a refusal that says what is wrong with them."""
+"""From the rows of a user's file to prompts. A row that the model can't be given is skipped and counted."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 import data
 import reward
-from run import rows
+from run import chats, rows
+from run.console import say
 from run.defaults import Settled
-from run.refusal import Refusal
+from run.refusal import Refusal, printable
+from run.user_reward import Function
 
 RULES = 2  # by which rows become prompts. A run records them, and one that has an older number goes on under those
 
 
-def read_prompts(
-    s: Settled, tokenizer: PreTrainedTokenizerBase, *, columns: Sequence[str], needed_columns: Sequence[str]
-) -> list[data.Prompt]:
-    """Each prompt keeps its cells of the `columns`, for the reward. It can't do without the `needed_columns`."""
-    text_columns = s.text_column.split(",")
-    needed = dict.fromkeys(text_columns, "name yours with --text-column")
-    needed |= dict.fromkeys(needed_columns, "the reward function asks for it")
-    prompts = []
-    for row in rows.read_rows(str(s.data), needed):
-        text = row.prompt(text_columns, chat=s.chat)
-        if len(reward.plain_prompt(text)) > s.min_chars:
-            if isinstance(text, list) and (s.prompt_tokens or not s.chat):
-                raise Refusal("a list of messages needs a model with a chat template, --chat and --prompt-tokens 0")
-            if s.chat:
-                check_chat(data.as_chat(text, "user"), tokenizer)
-            prompt = data.make_prompt(text, tokenizer, tokens=s.prompt_tokens, chat=s.chat, control=not s.no_control)
-            prompt.cells = {column: row.get(column) for column in columns if rows.fold(column) in row.cells}
-            prompts.append(prompt)
-        if len(prompts) == s.max_prompts:
-            break
-    prompts = [prompt for prompt in prompts if prompt.tokens]
-    if (distinct := len({prompt.question for prompt in prompts})) < 2:
-        advice = "if the texts open alike, raise --prompt-tokens" if prompts[1:] else "add texts, or lower --min-chars"
-        raise Refusal(f"there are {distinct} distinct prompts, and at least 2 are needed: {advice}")
-    return prompts
+@dataclass
+class Reader:
+    s: Settled
+    tokenizer: PreTrainedTokenizerBase
+    date: str  # that a chat template sees
+    rules: int = RULES
+    positions: int = 10**9  # the model's limit
+    functions: Sequence[Function] = ()
+    skipped: list[str] = field(default_factory=list)  # where each skipped row is, and why
+
+    def read(self) -> list[data.Prompt]:
+        """A skipped row stays in the list without tokens, because it counts in which questions are held out."""
+        s = self.s
+        text_columns = [rows.fold(column) for column in str(s.text_column).split(",")]
+        needed = dict.fromkeys(str(s.text_column).split(","), "name yours with --text-column")
+        advice = "the reward function asks for it, and beside columns it can have prompts, completions and tasks"
+        needed |= {column: advice for function in self.functions for column in function.needed_columns}
+        controls = data.make_controls(s.tasks, self.tokenizer, chat=s.chat, control=not s.no_control)
+        room = self.positions - s.response_tokens - max(map(len, controls))
+
+        prompts, kept_rows = [], []
+        for row in rows.read_rows(str(s.data), needed):
+            text = row.prompt(text_columns, chat=s.chat and (self.rules < 2 or "system" not in text_columns))
+            if len(reward.plain_prompt(text)) > s.min_chars:
+                if self.rules >= 2:
+                    chats.check_columns(row, text_columns, text, chat=s.chat)
+                prompts.append(self.prompt_of(row, text, room))
+                kept_rows += [row] if self.functions else []
+            if len(prompts) == s.max_prompts:
+                break
+        if self.functions:
+            add_cells(prompts, kept_rows, self.functions)
+        prompts = [prompt for prompt in prompts if prompt.tokens or self.skipped]
+        self.check_enough(prompts)
+        return prompts
+
+    def prompt_of(self, row: rows.Row, text: data.Text, room: int) -> data.Prompt:
+        s = self.s
+        if isinstance(text, list) and (s.prompt_tokens or not s.chat):
+            needs = "a model with a chat template, --chat and --prompt-tokens 0"
+            raise Refusal(f"{row.place}: a list of messages needs {needs}")
+        limit = room if s.prompt_tokens else min(room, s.max_prompt_tokens or room)
+        characters = sum(len(message["content"]) for message in data.as_chat(text, "user"))
+        if not s.prompt_tokens and self.rules >= 2 and characters > data.CHARACTERS_PER_TOKEN * limit:
+            return self.skip(row, text, self.too_long(limit, room))  # tokenizing it could take gigabytes
+
+        options = chats.on_date(self.date, self.tokenizer)
+        if s.chat and self.rules >= 2:
+            chat = data.as_chat(text, "user")
+            options |= chats.template_options(row, chat)
+            if fault := chats.fault_of(chat, self.tokenizer, options):
+                return self.skip(row, text, fault)
+            chats.check_all_is_seen(row, chat, self.tokenizer, options)
+        if s.prompt_tokens and not s.chat and self.rules >= 2:
+            prompt = opening_of(str(text), self.tokenizer, tokens=s.prompt_tokens, control=not s.no_control)
+        else:
+            prompt = data.make_prompt(
+                text, self.tokenizer, tokens=s.prompt_tokens, chat=s.chat, control=not s.no_control, **options
+            )
+        return self.skip(row, text, self.too_long(limit, room)) if len(prompt.tokens) > limit else prompt
+
+    def too_long(self, limit: int, room: int) -> str:
+        if limit < room:
+            return f"it has more than {limit:,} tokens: raise --max-prompt-tokens, which costs memory"
+        advice = "--response-tokens or --prompt-tokens" if self.s.prompt_tokens else "--response-tokens, or shorten it"
+        return f"with its response it passes the model's limit of {self.positions}: lower {advice}"
+
+    def skip(self, row: rows.Row, text: data.Text, why: str) -> data.Prompt:
+        self.skipped.append(f"{row.place}: {why}")
+        return data.Prompt([], data.question_of(text))
+
+    def check_enough(self, prompts: list[data.Prompt]) -> None:
+        if self.skipped:
+            summary = f"{len(self.skipped):,} of {len(prompts):,} prompts"
+            if len(self.skipped) > len(prompts) / 2:
+                raise Refusal(f"{summary} can't be used. The first is {self.skipped[0]}")
+            say(printable(f"Skipping {summary}. The first is {self.skipped[0]}"))
+        if (distinct := len({prompt.question for prompt in prompts if prompt.tokens})) < 2:
+            advice = "lower --min-chars, or add" if self.s.min_chars else "add"
+            if prompts[1:] and all(len(prompt.tokens) >= self.s.prompt_tokens > 0 for prompt in prompts):
+                advice = "if the texts only open alike, raise --prompt-tokens, and otherwise add"
+            raise Refusal(f"there are {distinct} distinct prompts, and one must be held out: {advice} other texts")
 
 
-def split(prompts: list[data.Prompt], count: int, rules: int) -> tuple[list[data.Prompt], list[data.Prompt]]:
-    training, held_out = data.split_prompts(prompts, held_out=count)
-    if rules < 2:  # only the last copy of a question was measured
-        last = {prompt.question: prompt for prompt in prompts}
-        held_out = [last[question] for question in data.held_out_questions(last, count)]
-    return training, held_out
+def opening_of(text: str, tokenizer: PreTrainedTokenizerBase, *, tokens: int, control: bool) -> data.Prompt:
+    """A text's first tokens, with one start token and at most one space before them."""
+    beginning = text[: data.CHARACTERS_PER_TOKEN * (tokens + 1)]
+    if beginning.startswith(tuple(tokenizer.all_special_tokens)):  # it has been through a template, so it stays exact
+        opening = data.make_prompt(beginning, tokenizer, tokens=0, chat=False, control=control).tokens[:tokens]
+        prompt = data.Prompt(opening, question=str(tokenizer.decode(opening)))
+    else:
+        prompt = data.make_prompt(beginning.lstrip(" "), tokenizer, tokens=tokens, chat=False, control=control)
+    if len(prompt.tokens) < tokens:  # it is whole, and so it is held out as wherever else it is read whole
+        prompt.question = data.question_of(text)
+    return prompt
 
 
-def check_chat(chat: data.Chat, tokenizer: PreTrainedTokenizerBase) -> None:
-    question = data.question_of(chat)
-    if chat[-1]["role"] == "assistant":
-        raise Refusal(f"the prompt {question!r:.60} already ends in an answer: leave that message out")
-    if any(token and token in question for token in (tokenizer.bos_token, tokenizer.eos_token)):
-        advice = "give --no-chat to read it as it is"
-        raise Refusal(f"the prompt {question!r:.60} has been through a chat template: {advice}")
-    through_template(chat, tokenizer, add_generation_prompt=True)
-
-
-def through_template(chat: data.Chat, tokenizer: PreTrainedTokenizerBase, **options: Any) -> str:
-    """A chat as the model reads it, special tokens included."""
-    if not tokenizer.chat_template:
-        raise Refusal(f"{tokenizer.name_or_path} has no chat template, so it can't read a chat: use a chat model")
-    try:
-        return str(tokenizer.apply_chat_template(chat, tokenize=False, **options))
-    except Exception as error:  # a template is a program, and can raise anything
-        opening = f"{chat[0]!r:.80}"
-        raise Refusal(f"the chat template of {tokenizer.name_or_path} refuses the chat {opening}: {error}") from error
+def add_cells(prompts: list[data.Prompt], table: list[rows.Row], functions: Sequence[Function]) -> None:
+    """Give each prompt the columns that the functions can read. A cell that its row lacks is None."""
+    named = {rows.fold(column) for function in functions for column in function.columns}
+    takes_any = any(function.takes_any for function in functions)
+    found = {rows.fold(column): column.strip() for row in reversed(table) for column in row.columns}
+    columns = [column for folded, column in found.items() if folded in named or (takes_any and folded)]
+    for prompt, row in zip(prompts, table, strict=True):
+        prompt.cells = {column: row.get(column) for column in columns}
 
 
 def typed_queries(text: str, config: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> list[data.Tokens]:

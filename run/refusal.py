@@ -1,4 +1,4 @@
-"""Bad input, and the names of the flags that a message points to. It needs no torch."""
+"""Bad input, and what a message about it needs. It needs no torch."""
 
 
 class Refusal(ValueError):
@@ -11,3 +11,8 @@ def flag(name: str) -> str:
 
 def opposite_flag(name: str) -> str:
     return flag(name.removeprefix("no_") if name.startswith("no_") else f"no_{name}")
+
+
+def printable(text: str) -> str:
+    """With line breaks and terminal codes as escapes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -39,6 +39,8 @@ def save_results(trainer: "Trainer", folder: Folder, before: Measured, after: Me
                 phase_figures |= reward_figures(samples, kl_price(trainer, number))
         if after is not before:
             figures[1]["verdict"] = verdict.verdict(old, new)
+            for part, its_figures in figures[1].get("parts", {}).items():
+                its_figures["verdict"] = verdict.verdict(old, new, f"part/{part}")
         if sign := verdict.collapse(figures, old, new):
             warnings.append(f"Warning: {task} shows collapse ({sign}). Read its samples; raise --kl-coef.")
     if trainer.s.reward:
@@ -57,9 +59,9 @@ def save_results(trainer: "Trainer", folder: Folder, before: Measured, after: Me
 def drop_false_hits(before: Measured, after: Measured, *, must_end: bool) -> None:
     """A function has hits only if all its rewards are 0 or 1. If all are 0, that may just as well be its best."""
     samples = before["samples"] + after["samples"]
-    rewards = {sample["reward"] for sample in samples}
+    hits = {sample["hit"] for sample in samples if not math.isnan(sample["reward"])}
     mostly_failed = must_end and sum(sample["ended"] for sample in samples) < len(samples) / 2
-    if rewards <= {0, 1} and (1 in rewards or mostly_failed):
+    if hits <= {0, 1} and (mostly_failed or any(sample["reward"] > 0 for sample in samples)):
         return
     for sample in samples:
         sample["hit"] = math.nan
@@ -69,9 +71,11 @@ def drop_false_hits(before: Measured, after: Measured, *, must_end: bool) -> Non
 
 def as_rows(trainer: "Trainer", measured: Measured, phase: str) -> Iterator[Sample]:
     """The samples, with the columns that the reward read. A column whose name is one of ours becomes column/NAME."""
+    text_columns = str(trainer.s.text_column).split(",")
     for sample, prompt in zip(measured["samples"], itertools.cycle(trainer.held_out)):
+        cells = {name: cell for name, cell in prompt.cells.items() if name not in text_columns}
         row = sample | {"phase": phase}
-        yield row | {f"column/{name}" if name in row else name: cell for name, cell in prompt.cells.items()}
+        yield row | {f"column/{name}" if name in row else name: cell for name, cell in cells.items()}
 
 
 def trace(trainer: "Trainer", batch: "Batch") -> list[dict[str, Any]]:
@@ -89,6 +93,7 @@ def trace(trainer: "Trainer", batch: "Batch") -> list[dict[str, Any]]:
         chosen += [int(own[advantages[own].amax(1).argmax()]), int(own[advantages[own].amin(1).argmin()])]
     episodes = describe(trainer, batch)
     for row in chosen:
+        episodes[row]["reward"] = batch.scores[row, -1].item()
         numbers = {name: column[row, batch.mask[row]].tolist() for name, column in columns.items()}
         episodes[row]["tokens"] = [
             {"text": trainer.tokenizer.decode([token])} | {name: numbers[name][t] for name in numbers}

@@ -7,11 +7,14 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from data import Text, as_chat
 from run.refusal import Refusal
 from run.sources import library_errors
+
+if TYPE_CHECKING:
+    import datasets
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet")
 MAX_BYTES = 10**9
@@ -24,6 +27,7 @@ class Row:
 
     place: str  # such as "reviews.csv, line 3"
     cells: dict[str, Any]  # by the folded name of their column
+    columns: Sequence[str] = ()  # their names as they were written
 
     def get(self, column: str) -> Any:
         cell = self.cells.get(fold(column))
@@ -70,6 +74,19 @@ class Row:
         return as_chat(system, "system") + as_chat(prompt, "user")
 
 
+def text_column_of(source: str) -> str:
+    """The column `text`, or else the only one that is called `prompt` or `question`."""
+
+    def has(column: str) -> bool:
+        try:
+            return next(read_rows(source, {column: ""}), None) is not None
+        except Refusal:  # reading it in earnest says why
+            return False
+
+    others = [] if has("text") else list(filter(has, ("prompt", "question")))
+    return others[0] if len(others) == 1 else "text"
+
+
 def read_rows(source: str, needed: Mapping[str, str]) -> Iterator[Row]:
     """The rows of a file, or of a hub data set's train split. `needed` has columns, with advice for a missing one."""
     path = Path(source)
@@ -78,7 +95,7 @@ def read_rows(source: str, needed: Mapping[str, str]) -> Iterator[Row]:
         for place, cells in read_file(path, needed) if is_file else numbered(read_hub(source)):
             if not isinstance(cells, dict):  # a bare text
                 cells = {} if cells is None else {next(iter(needed)): cells}
-            row = Row(f"{source}, {place}", {fold(name): cell for name, cell in cells.items()})
+            row = Row(f"{source}, {place}", {fold(name): cell for name, cell in cells.items()}, list(cells))
             for column, advice in needed.items():
                 if cells and fold(column) not in row.cells:
                     raise Refusal(f"{place} has no column {column!r} among {list(cells)!r:.300}: {advice}")
@@ -211,12 +228,23 @@ def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_hub(name: str) -> Iterator[dict[str, Any]]:
+    for batch in load_dataset(name).with_format("arrow").iter(1000):
+        yield from batch.to_pylist()
+
+
+def load_dataset(name: str) -> "datasets.Dataset":
+    """The train split of a data set on the hub or in a folder. One from `save_to_disk` may have no splits."""
     import datasets  # slow to import, and files don't need it
 
     with library_errors():
-        dataset = datasets.load_dataset(name, split="train")
-    for batch in dataset.with_format("arrow").iter(1000):
-        yield from batch.to_pylist()
+        if not any(Path(name, file).exists() for file in ("state.json", "dataset_dict.json")):
+            return datasets.load_dataset(name, split="train")
+        saved = datasets.load_from_disk(name)
+    if isinstance(saved, dict) and "train" not in saved:
+        raise Refusal(
+            f"it has no train split: give the folder of another, such as {Path(name, min(saved, default=''))}"
+        )
+    return saved["train"] if isinstance(saved, dict) else saved
 
 
 def numbered(rows: Iterable[Any], unit: str = "row") -> Iterator[tuple[str, Any]]:

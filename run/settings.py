@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import plot
-from run.config import read_config
+from run.earlier_runs import inherited, resumed, stored
 from run.files import absolute
 from run.refusal import Refusal, flag
 
+Reward = str | Callable[..., Any]
 # Each default, and its fallback for when it can't be downloaded. A name that the user gave has no fallback.
 DEFAULTS = {
     "model": ("lvwerra/gpt2-imdb", "openai-community/gpt2"),
@@ -63,8 +63,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         recall_weight=0.0,
     ),
 }
-# A resumed run may be given these anew. Its data may have moved, because the hash of the prompts is compared instead.
-MOVABLE = ("data", "device", "precision")
 
 
 def setting(group: str, default: Any, text: str, **rules: Any) -> Any:
@@ -85,8 +83,10 @@ class Settings:
 
     model: str | None = main(None, f"causal language model, by hub name or folder (default: {DEFAULTS['model'][0]})")
     data: str | None = main(None, f"file of prompts, or hub data set (default: {DEFAULTS['data'][0]})")
-    text_column: str = main("text", "the column of the prompts, or several to join, with commas")
-    reward: str | Callable[..., Any] | None = main(None, "FILE.py:FUNCTION, your own rule in place of a classifier")
+    text_column: str | None = main(
+        None, "the prompts' column, or several with commas (default: text, prompt or question)"
+    )
+    reward: Reward | tuple[Reward, ...] | None = main(None, "FILE.py:FUNCTION, your own rule; repeat it to add several")
     reward_model: str | None = main(None, f"classifier or reward model (default: {DEFAULTS['reward_model'][0]})")
     steps: int = main(24, "how many batches to sample and learn from; 0 only measures the model", least=0)
     out: str | None = main(None, "the run's folder (default: a new one under runs/)")
@@ -101,6 +101,7 @@ class Settings:
     stop_at_eos: bool | None = episode(None, "end a response at any of the model's end tokens")
     must_end: bool | None = episode(None, "a response that is cut off earns the worst reward, and is a miss")
     min_chars: int = episode(0, "use only texts with more characters than this", least=0)
+    max_prompt_tokens: int = episode(1024, "skip a prompt that is longer than this; 0: no limit", least=0)
     max_prompts: int | None = episode(None, "use only this many texts, from the start of the data", least=2)
     eval_prompts: int = episode(200, "how many prompts to hold out, up to a fifth of the distinct ones", least=1)
 
@@ -160,69 +161,21 @@ class Settings:
             raise TypeError(f"there is no setting {min(unknown)!r}")
         given = {name: plain(name, value) for name, value in given.items()}
         if given.get("resume"):
-            values |= resumed(Path(given["resume"]), given)
+            values |= resumed(Path(given["resume"]), given, list(values))
         else:
             chosen = PRESETS.get(given.get("preset", ""), {}) | given
-            values |= chosen | inherited(chosen)
+            values |= chosen | inherited(chosen, list(values))
         vars(self).update(values)
         check(self)
-
-
-def reward_name(s: Settings) -> str:
-    """A function's own name. A reward model is trained toward its positive end."""
-    if callable(s.reward):
-        return getattr(s.reward, "__name__", type(s.reward).__name__)
-    return s.reward.rpartition(":")[2] if s.reward else "positive"
-
-
-def inherited(chosen: dict[str, Any]) -> dict[str, Any]:
-    """For `--model RUN/model`, the settings that are taken from that run."""
-    model = Path(chosen.get("model") or "").resolve()
-    if model.name != "model" or not (model.parent / "metrics.jsonl").exists():
-        return {}
-    run = stored(model.parent)
-    run["reference"] = run["reference"] or run["model"]
-    if run["kl_coef"] is None:  # it followed the reward, and goes on from where it ended
-        run["kl_coef"] = plot.read(model.parent / "metrics.jsonl")[-1]["kl_coef"] or None
-    names = ["reference", "prompt_tokens", "chat", "response_tokens", "stop_at_eos", "must_end", "eval_prompts"]
-    if not chosen.get("reward") and not chosen.get("reward_model"):
-        names += ["reward", "reward_model", "positive_label", "reward_form", "kl_coef"]
-    if not chosen.get("data"):
-        names += ["data", "text_column", "min_chars", "max_prompts"]
-    if not chosen.get("tasks"):
-        names += ["tasks", "no_control", "task_tokens", "kl_weights", "task_weights"]
-    return {name: run[name] for name in names if chosen.get(name) is None}
-
-
-def stored(folder: Path) -> dict[str, Any]:
-    """The settings of a run."""
-    config = read_config(folder)
-    return {f.name: plain(f.name, config[f.name]) for f in fields(Settings)}
-
-
-def resumed(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
-    """The settings with which a run goes on. A given one may repeat the run's own, but not change it."""
-    settings = stored(folder)
-    movable = {*MOVABLE, *read_config(folder)["weights_sha256"]}  # a model is known by its hash
-    given = {name: value for name, value in given.items() if value is not None}
-    for name, value in given.items():
-        same = [settings[name], str(folder)] if name == "out" else [settings[name]]
-        if name == "resume" or name in movable or callable(value):  # a function can't be stored, or compared
-            settings[name] = value
-        elif canonical(value) not in map(canonical, same):
-            raise Refusal(f"can't resume with {flag(name)} {value}: the run has {settings[name]}")
-    return settings
-
-
-def canonical(value: Any) -> Any:
-    """One spelling for what means the same: a path is whole, and off is None."""
-    return absolute(value) if isinstance(value, str) else value or None
 
 
 def plain(name: str, value: Any) -> Any:
     """A value as it is stored: lists become tuples, and paths text."""
     if name == "tasks" and isinstance(value, str):
         return tuple(task.strip() for task in value.split(","))
+    if name == "reward" and isinstance(value, list | tuple):
+        rewards = tuple(plain(name, item) for item in value)
+        return rewards[0] if len(rewards) == 1 else rewards
     if name == "reward" and isinstance(value, str) and ":" in value:
         file, _, function = value.rpartition(":")
         return f"{absolute(file)}:{function}"
@@ -240,6 +193,8 @@ def check(s: Settings) -> None:
         raise Refusal("a chat has no place for a control: give --no-chat, or a single task and --no-control")
     if s.task_tokens and s.response_tokens and max(s.task_tokens) > s.response_tokens:
         raise Refusal(f"--task-tokens can't pass --response-tokens, which is {s.response_tokens}")
+    if s.reward == ():
+        raise Refusal("--reward needs a function, and the list is empty")
     if s.reward and s.reward_model:
         raise Refusal("give --reward or --reward-model, not both")
     if s.must_end and s.stop_at_eos is False:
@@ -264,7 +219,7 @@ def check_tasks(s: Settings, tasks: tuple[str, ...]) -> None:
 
 def check_setting(name: str, value: Any, rules: Mapping[str, Any]) -> None:
     """Hold a value, or each one of a tuple, to the rules of `setting`."""
-    if value is None or callable(value):
+    if value is None:
         return
     least = rules.get("least", -math.inf)
     above = rules.get("above", -math.inf)
@@ -272,7 +227,13 @@ def check_setting(name: str, value: Any, rules: Mapping[str, Any]) -> None:
     for x in value if isinstance(value, tuple) else [value]:
         if x == "" or x not in rules.get("choices", [x]):
             raise Refusal(f"{flag(name)} can't be {x!r}")
-        if not isinstance(x, str) and not (least <= x <= most and x > above):
+        if not isinstance(x, str) and not callable(x) and not (least <= x <= most and x > above):
             words = {"least": "at least", "above": "above", "most": "at most"}
             bounds = [f"{word} {rules[key]}" for key, word in words.items() if rules.get(key, math.inf) < math.inf]
             raise Refusal(f"{flag(name)} must be a number {' and '.join(bounds)}, not {x}")
+
+
+def stored_settings(folder: Path) -> Settings:
+    """Those of a run, for a new job on this machine's hardware."""
+    settings = stored(folder, [f.name for f in fields(Settings)])
+    return Settings(**settings | dict(resume=None, device=None, precision=None))

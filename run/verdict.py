@@ -15,9 +15,10 @@ def compare(before: Sequence[float], after: Sequence[float]) -> str:
     sum. By Hoeffding's inequality the sum then passes 2.5 times that in under 5% of cases, whatever the rewards are.
     The few largest differences are cut down to the next in size, or one outlier would hide any number of gains.
     """
-    if len(before) <= THRESHOLD**2:  # no result at all could pass
+    pairs = [(old, new) for old, new in zip(before, after, strict=True) if not math.isnan(new - old)]
+    if len(pairs) <= THRESHOLD**2:  # no result at all could pass
         return "too few held-out prompts to judge"
-    differences = [new - old for old, new in zip(before, after, strict=True) if new != old]
+    differences = [new - old for old, new in pairs if new != old]
     sizes = sorted(map(abs, differences), reverse=True)
     outliers = min(5, math.ceil(len(sizes) / 10))
     limit = max(sizes[outliers:], default=0)
@@ -28,15 +29,15 @@ def compare(before: Sequence[float], after: Sequence[float]) -> str:
     return "learned" if sum(clipped) > 0 else "worse"
 
 
-def verdict(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> str:
-    """On one task's samples. Sampling may have done no more than catch up with greedy decoding."""
+def verdict(before: list[dict[str, Any]], after: list[dict[str, Any]], name: str = "reward") -> str:
+    """On the reward, or one part of it, in one task's samples. Sampling may only have caught up with greedy."""
 
-    def on(name: str) -> str:
-        return compare([sample[name] for sample in before], [sample[name] for sample in after])
+    def on(key: str) -> str:
+        return compare([sample[key] for sample in before], [sample[key] for sample in after])
 
-    if on("reward") != "learned" or "greedy_reward" not in before[0] or on("greedy_reward") == "learned":
-        return on("reward")
-    if on("greedy_reward") == "worse":
+    if on(name) != "learned" or f"greedy_{name}" not in before[0] or on(f"greedy_{name}") == "learned":
+        return on(name)
+    if on(f"greedy_{name}") == "worse":
         return f"{MORE_RELIABLE}, but made the model's best guess worse"
     return f"{MORE_RELIABLE}, and left the model's best guess as it was"
 
@@ -50,9 +51,9 @@ def collapse(figures: list[dict[str, Any]], before: list[dict[str, Any]], after:
 
     # Short answers are rightly alike where a rule says right or wrong. There, only one guess for all is a collapse.
     old, new = (len({sample["response"].strip() for sample in samples}) for samples in (before, after))
-    levels = {sample["reward"] for sample in before + after}
+    levels = {sample["reward"] for sample in before + after if not math.isnan(sample["reward"])}
     if len(levels) <= 2:
-        often_wrong = sum(sample["reward"] < max(levels) for sample in after) > len(after) / 5
+        often_wrong = sum(sample["reward"] < max(levels, default=0) for sample in after) > len(after) / 5
         collapsed = new == 1 and often_wrong
     else:
         collapsed = new <= max(1, len(after) / 10) and first["response_length"] > 1.5 * last["response_length"]

@@ -10,7 +10,7 @@ from conftest import fails, read_json, read_lines, save_classifier, save_lm
 
 import model
 import train
-from run.console import printable
+from run.refusal import printable
 
 
 def test_zero_steps_reproduce_a_runs_final_figures(finished, flags, parts, tmp_path, capsys, script):

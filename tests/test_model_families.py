@@ -6,7 +6,8 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from conftest import END, SMALL, TEXTS, fails, make_tokenizer, openings
+from conftest import END, SMALL, TEXTS, fails, make_tokenizer, openings, save_lm
+from safetensors.torch import load_file, save_file
 
 import train
 from run import models
@@ -186,3 +187,48 @@ def test_tasks_that_the_tokenizer_cannot_tell_apart_are_refused(flags, parts, tm
     words.post_processor = None
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(lm)
     assert "the same control" in fails(*flags(model=lm))
+
+
+def save_mixture(folder):
+    return save_lm(folder, "mixtral", num_local_experts=2, num_experts_per_tok=1, output_router_logits=True)
+
+
+def test_a_mixture_of_experts_trains_and_the_run_says_how_little_has_adapters(flags, tmp_path, capsys, no_pictures):
+    train.main(flags(model=save_mixture(tmp_path / "lm"), out=tmp_path / "run"))
+    attention, experts = 4 * 32 * 32, 2 * 3 * 32 * 64 + 2 * 32
+    assert f"adapters  on {attention / (attention + experts):.0%} of the blocks'" in capsys.readouterr().out
+    train.main(flags(steps=0, out=tmp_path / "dense"))
+    assert "adapters  on 100%" in capsys.readouterr().out
+
+
+def test_dpo_trains_a_mixture_too(script, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([dict(prompt=x, chosen=" good", rejected=" bad") for x in TEXTS[:9]]))
+    script(
+        "examples/dpo.py",
+        "--model",
+        save_mixture(tmp_path / "lm"),
+        "--pairs",
+        tmp_path / "a.json",
+        "--out",
+        tmp_path / "out",
+    )
+    assert (tmp_path / "out/model.safetensors").exists()
+
+
+def test_a_bias_that_the_class_would_drop_is_refused(flags, tmp_path):
+    file = f"{save_classifier(tmp_path, 'decoder, pad only in its config')}/model.safetensors"
+    save_file(load_file(file) | {"score.bias": torch.ones(2)}, file, {"format": "pt"})
+    assert "holds score.bias, which its class would drop" in fails(*flags(reward_model=tmp_path))
+
+
+def test_gemma_3_with_its_vision_part_can_be_steered(script, flags, tmp_path, no_pictures):
+    tokenizer = gemma()
+    text = SMALL | dict(num_key_value_heads=1, head_dim=16, vocab_size=len(tokenizer))
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=SMALL | dict(image_size=8, patch_size=4), mm_tokens_per_image=4
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path / "lm")
+    tokenizer.save_pretrained(tmp_path / "lm")
+    script("examples/steer.py", *flags(model=tmp_path / "lm", out=tmp_path / "run"))
+    vectors = torch.load(tmp_path / "run/vectors.pt")
+    assert vectors.shape == (3, 2, 32) and vectors.any(2).all()

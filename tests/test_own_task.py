@@ -140,7 +140,7 @@ def test_a_function_gets_its_columns_row_for_row_and_no_template(own, chat_lm, c
     seen = []
 
     def right(prompts, completions, answer, hint=None, weight=1, **others):
-        assert list(others) == ["tasks"] and weight == 1 and hint == answer
+        assert set(others) == {"tasks", "text", "Hint"} and weight == 1 and hint == answer
         assert not any("plus" in text for text in completions)  # an answer that stands in the prompt earns nothing
         seen.extend(zip(prompts, answer, strict=True))
         return [0] * len(completions)
@@ -249,7 +249,18 @@ def chat_run(settings, chat_lm, tmp_path):
 
 
 def test_a_trained_model_is_measured_as_its_run_was(chat_run, tmp_path):
-    train.main(["--model", f"{chat_run}/model", "--steps=0", "--precision=fp32", "--out", f"{tmp_path}/again"])
+    train.main(
+        [
+            "--model",
+            f"{chat_run}/model",
+            "--steps=0",
+            "--precision=fp32",
+            "--out",
+            f"{tmp_path}/again",
+            "--reward",
+            f"{tmp_path}/rule.py:f",
+        ]
+    )
     then, now = (read_json(folder / "eval.json")["after"]["f"] for folder in (chat_run, tmp_path / "again"))
     assert then["kl"] > 0.01
     for name in ("reward", "kl", "objective"):
@@ -263,7 +274,7 @@ def test_what_is_given_beside_a_trained_model_wins(chat_run, parts):
         None,
         "other.txt",
         parts["model"],
-        ("f",),
+        ("positive",),
         True,
     )
 

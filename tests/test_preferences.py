@@ -313,3 +313,25 @@ def test_a_pair_is_the_best_and_the_worst_of_its_samples(trainer, monkeypatch):
     t.scorer = lambda prompts, completions, *_: seen.extend(completions) or (tensor([1, 2, 0]), None)
     monkeypatch.setitem(pairs["make_pairs"].__globals__, "lacks_space", lambda *texts: False)
     assert [pair[1:3] for pair in pairs["make_pairs"](t, 1)] == [(seen[1], seen[2])]
+
+
+def test_a_base_model_stops_where_its_template_ends_a_turn(fit, tmp_path):
+    lm = save_template_lm(tmp_path / "lm", TEMPLATE.replace("<s>", "").replace(END, "<s>\n"))
+    fit("dpo", PLANTED[:20], "--model", lm, "--chat")
+    assert read_json(tmp_path / "out/generation_config.json")["eos_token_id"] == [0, 1]
+
+
+def test_thinking_that_the_template_deletes_is_counted(fit, tmp_path, capsys):
+    lm = save_template_lm(tmp_path / "lm", TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]"))
+    fit("dpo", [*PLANTED[:20], PLANTED[0] | dict(chosen="<think>dull</think> good")], "--model", lm, "--chat")
+    assert "1 of which the model wouldn't see all of the assistant's content" in capsys.readouterr().out
+
+
+def test_pairs_that_each_fit_train_together_where_their_padding_would_not(tmp_path):
+    lm, tokenizer = model.load_lm(
+        save_lm(tmp_path, "gpt_neo", max_position_embeddings=16, attention_types=[[["global"], 2]])
+    )
+    both = [pair_data.Pair(" film" * 12, " good", " bad"), pair_data.Pair(" My", " good" * 12, " bad")]
+    policy = model.Policy(lm)
+    together = dpo["response_logprobs"](policy, tokenizer, both)
+    assert together[:, 1].tolist() == dpo["response_logprobs"](policy, tokenizer, both[1:])[:, 0].tolist()

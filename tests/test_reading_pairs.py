@@ -12,7 +12,7 @@ from helpers import pair_data, pair_files
 from helpers.pair_files import EARLY_PARTING, INCOMPLETE
 
 import data
-from run.prompts import through_template
+from run.chats import through_template
 
 
 def turn(role):
@@ -209,3 +209,22 @@ def test_a_chat_needs_a_template_that_takes_it(template, cause):
     tokenizer.chat_template = template
     with pytest.raises(ValueError, match=cause):
         through_template(QUESTION + YES, tokenizer)
+
+
+@pytest.mark.parametrize(
+    "form", ["[user] {} [assistant]", "<|user|>\n{}<|assistant|>", "Question: {}\nAnswer:", "### Task\n{}"]
+)
+def test_a_prompt_that_the_sides_hold_after_a_marker_comes_once_or_is_refused(read, form):
+    opening = form.format("Why is it?")
+    rows = [dict(prompt="Why is it?", chosen=f"{opening} So.", rejected=f"{opening} No.")]
+    assert pair_data.sides(read(rows)[0]) == [rows[0]["chosen"], rows[0]["rejected"]]
+    with pytest.raises(ValueError, match="row 1: both sides hold the prompt again"):
+        read(rows, chat=True)
+
+
+@pytest.mark.parametrize(
+    "prompt, space",
+    [("**Answer:**", " "), ("Hi 😀", " "), ("I ❤️", " "), ("Say “no”", " "), ("<|bot|>", ""), ("3*", "")],
+)
+def test_a_space_follows_markup_or_an_emoji_as_it_follows_a_letter(read, prompt, space):
+    assert read([dict(prompt=prompt, chosen="So", rejected="**No**")])[0].chosen == f"{space}So"

@@ -28,7 +28,8 @@ def test_someone_elses_config_is_not_taken_for_a_failed_run(tmp_path, flags):
 
 
 def test_the_run_folder(finished):
-    names = "config.json eval.json metrics.jsonl model rewards.png samples.jsonl tokens.json tokens.png training.png"
+    names = "config.json eval.json metrics.jsonl model rewards.png samples.jsonl tokens.json tokens.png"
+    names += " trained_on.json training.png"
     assert sorted(path.name for path in finished.iterdir()) == names.split()
     config = read_json(finished / "config.json")
     assert config["format"] == 1 and config["score_every"] == 2 and config["value_clip"] == "inf"

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from conftest import estimate, read_json, save_lm
+from conftest import TEXTS, estimate, read_json, save_lm
 from torch.testing import assert_close
 
 import ppo
@@ -145,6 +145,7 @@ CHANGES = dict(
 @pytest.mark.slow
 def test_every_setting_changes_something(trainer, tmp_path):
     lm = save_lm(tmp_path, eos_token_id=list(range(30)))
+    (tmp_path / "long.txt").write_text("\n".join(f" {text}" + " good" * (i % 3 == 0) for i, text in enumerate(TEXTS)))
 
     def outcome(**changes):
         t = trainer(**{"model": lm, "min_chars": 0, "steps": 3} | changes)
@@ -156,6 +157,7 @@ def test_every_setting_changes_something(trainer, tmp_path):
     dependent = {
         "kl_horizon": (10, dict(kl_target=1)),
         "group_size": (3, dict(algo="grpo", group_size=2)),
+        "max_prompt_tokens": (4, dict(prompt_tokens=0, data=tmp_path / "long.txt")),
         "must_end": (True, dict(stop_at_eos=True)),
         "raw_rewards": (True, dict(score_every=0)),
         "no_control": (True, dict(tasks="positive")),

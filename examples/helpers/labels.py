@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from run.refusal import Refusal
-from run.rows import fold, read_rows
+from run.rows import fold, load_dataset, read_rows
 
 Example = tuple[str, int]  # a text, and the number of its class
 NUMBER = re.compile(r"-?\d+(\.\d+)?(e[+-]?\d+)?", re.ASCII)
@@ -52,7 +52,7 @@ def class_names(source: str, column: str) -> dict[str, str]:
     import pyarrow.parquet
 
     if not Path(source).is_file():
-        features = datasets.load_dataset(source, split="train").features
+        features = load_dataset(source).features
     elif source.lower().endswith(".parquet"):
         features = datasets.Features.from_arrow_schema(pyarrow.parquet.read_schema(source))
     else:

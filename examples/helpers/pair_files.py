@@ -50,6 +50,9 @@ def make_pair(row: Row, columns: Sequence[str], *, chat: bool) -> Pair:
     chosen, rejected = row.text_or_chat("chosen"), row.text_or_chat("rejected")
     if not chosen or not rejected or (columns and not prompt):
         pair = Pair(prompt, chosen, rejected, fault=INCOMPLETE)
+    elif (chat or isinstance(prompt, list)) and are_transcripts(prompt, chosen, rejected):
+        advice = "remove it from them, or read all as plain strings, without --chat"
+        raise Refusal(f"{row.place}: both sides hold the prompt again, after a marker: {advice}")
     elif not (isinstance(prompt, str) and isinstance(chosen, str) and isinstance(rejected, str)):
         pair = chat_pair(prompt, chosen, rejected)
     elif not chat:
@@ -72,7 +75,7 @@ def plain_pair(prompt: str, chosen: str, rejected: str) -> Pair:
     shared = os.path.commonprefix([chosen, rejected])
     if prompt and shared.startswith(prompt):  # the sides hold it again
         chosen, rejected = chosen.removeprefix(prompt), rejected.removeprefix(prompt)
-    elif not prompt or (prompt.strip() in shared and "Assistant:" in shared):  # the sides are whole texts
+    elif not prompt or holds_marked(prompt, shared):  # the sides are whole texts
         prompt = prompt_in(shared)
         chosen, rejected = chosen.removeprefix(prompt), rejected.removeprefix(prompt)
     elif lacks_space(prompt, chosen, rejected):
@@ -81,6 +84,19 @@ def plain_pair(prompt: str, chosen: str, rejected: str) -> Pair:
         return Pair(prompt, chosen, rejected, fault=INCOMPLETE)
     has_users_turn = re.search(r"\n(Human|User):", chosen + rejected)
     return Pair(prompt, chosen, rejected, fault=EARLY_PARTING if has_users_turn else "")
+
+
+def are_transcripts(prompt: Text, chosen: Text, rejected: Text) -> bool:
+    if not (prompt and isinstance(chosen, str) and isinstance(rejected, str)):
+        return False
+    return holds_marked(data.as_chat(prompt, "user")[-1]["content"], os.path.commonprefix([chosen, rejected]))
+
+
+def holds_marked(prompt: str, shared: str) -> bool:
+    """Whether what two sides share has the prompt in it, after a marker such as "[user]" or "Question:"."""
+    before, found, _ = shared.partition(prompt.strip() or "\0")
+    after_a_marker = re.search(r"([\]>:#|]|\S\n)\s*\Z", before)
+    return bool(found and (after_a_marker or "Assistant:" in shared))
 
 
 def prompt_in(shared: str) -> str:
@@ -95,8 +111,9 @@ def prompt_in(shared: str) -> str:
 def lacks_space(prompt: str, chosen: str, rejected: str) -> bool:
     """Whether a word would run into the next on both sides, as when a spreadsheet has trimmed the cells."""
     letter = r"[^\W\u0e00-\u0eff\u2e80-\u9fff]"  # not of Thai, Chinese or Japanese, which are written without spaces
-    ends_a_word = re.fullmatch(rf"{letter}|[.,:;?!)\"']", prompt[-1])
-    return bool(ends_a_word) and all(re.match(rf"[(\"]?{letter}", side) for side in (chosen, rejected))
+    emoji = r"[\u2600-\u27bf\u2b00-\u2bff\ufe0f\U0001f000-\U0001faff]"
+    ends_a_word = re.search(rf"({letter}|{emoji}|[.,:;?!)\"'`%…”’»]|[^\s\d]\*)\Z", prompt[-2:])
+    return bool(ends_a_word) and all(re.match(rf"[(\"“*]*{letter}", side) for side in (chosen, rejected))
 
 
 def chat_pair(prompt: Text, chosen: Text, rejected: Text) -> Pair:

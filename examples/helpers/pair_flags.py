@@ -102,6 +102,8 @@ def unseen_part(side: data.Text, render: Callable[[data.Text], str]) -> str | No
             blanked = [*side[:turn], message | {key: ""}, *side[turn + 1 :]]
             if key != "role" and part and render(blanked) == text:
                 return f"the {message['role']}'s {key}"
+    if "".join(side[-1]["content"].split()) not in "".join(text.split()):  # as when a template deletes <think> text
+        return "all of the assistant's content"
     return None
 
 

@@ -7,11 +7,10 @@ import torch
 
 from run import device, models, vet
 from run.config import read_config
-from run.console import printable
 from run.errors import command_line
 from run.flags import Parser
 from run.prompts import typed_queries
-from run.refusal import Refusal
+from run.refusal import Refusal, printable
 from run.settings import check_setting
 from run.sources import Sources
 

@@ -5,6 +5,7 @@ from functools import partial
 from run import console, models
 from run.errors import command_line
 from run.flags import Parser
+from run.refusal import printable
 from run.settings import DEFAULTS
 from run.sources import Sources
 
@@ -20,7 +21,7 @@ def main() -> None:
     classifier = Sources().load("reward_model", args.reward_model, load)
     for task in classifier.tasks:
         task_rewards, _ = classifier([args.text], [""], [task])
-        print(f"{console.printable(task):>10} {task_rewards.item():7.4f}")
+        print(f"{printable(task):>10} {task_rewards.item():7.4f}")
     console.note_cut_texts(classifier)
 
 

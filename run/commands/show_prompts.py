@@ -6,10 +6,9 @@ import transformers
 
 import data
 from run import rows
-from run.console import printable
 from run.errors import command_line
 from run.flags import Parser
-from run.refusal import Refusal
+from run.refusal import Refusal, printable
 from run.settings import DEFAULTS, check_setting
 from run.sources import Sources, library_errors
 
@@ -17,10 +16,11 @@ parser = Parser(description=__doc__)
 parser.add_argument("source", nargs="?", default=DEFAULTS["data"][0], help="file or hub name; default: %(default)s")
 parser.add_argument("--model", default=DEFAULTS["model"][1], help="whose tokenizer is used; default: %(default)s")
 parser.add_argument("--prompt-tokens", type=int, default=5, help="0: the whole text; default: %(default)s")
-parser.add_argument("--text-column", default="text", help="the column that holds the texts; default: %(default)s")
+parser.add_argument("--text-column", help="as in train.py")
 
 
-def first_texts(source: str, columns: list[str]) -> list[data.Text]:
+def first_texts(source: str, text_column: str | None) -> list[data.Text]:
+    columns = (text_column or rows.text_column_of(source)).split(",")
     table = rows.read_rows(source, dict.fromkeys(columns, "name yours with --text-column"))
     return list(itertools.islice(filter(None, (row.prompt(columns, chat=False) for row in table)), 20))
 
@@ -28,7 +28,7 @@ def first_texts(source: str, columns: list[str]) -> list[data.Text]:
 def main() -> None:
     args = parser.parse_args()
     check_setting("prompt_tokens", args.prompt_tokens, {"least": 0})
-    texts = Sources().load("data", args.source, lambda name: first_texts(name, args.text_column.split(",")))
+    texts = Sources().load("data", args.source, lambda name: first_texts(name, args.text_column))
     tokenizer = Sources().load("model", args.model, library_errors()(transformers.AutoTokenizer.from_pretrained))
     prompts = [data.question_of(text) for text in texts]
     if args.prompt_tokens:

@@ -1,0 +1,49 @@
+"""Which prompts are held out. One that the model has been trained on, by any earlier run, never is."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import data
+from run.refusal import Refusal
+
+TRAINED_ON = "trained_on.json"  # the digests of the questions of this run ("own") and of those before it ("earlier")
+
+
+def split(
+    prompts: list[data.Prompt], count: int, *, rules: int, trained_on: list[str]
+) -> tuple[list[data.Prompt], list[data.Prompt]]:
+    """Training and held-out prompts, without those that were skipped."""
+    training, held_out = data.split_prompts(prompts, held_out=count)
+    if rules < 2:  # only the last copy of a question was measured
+        last = {prompt.question: prompt for prompt in prompts}
+        held_out = [last[question] for question in data.held_out_questions(last, count)]
+
+    seen = set(trained_on)
+    if seen.intersection(map(digest, held_out)):
+        fresh = {str(prompt.tokens): prompt for prompt in prompts if digest(prompt) not in seen}
+        if not fresh:
+            raise Refusal("--model has been trained on all of these prompts, so none can be held out: add new ones")
+        held_out = sorted(fresh.values(), key=lambda x: hashlib.sha256(x.question.encode()).digest())[: len(held_out)]
+        questions = {prompt.question for prompt in held_out}
+        training = [prompt for prompt in prompts if prompt.question not in questions]
+
+    training, held_out = ([prompt for prompt in part if prompt.tokens] for part in (training, held_out))
+    if not training or not held_out:
+        raise Refusal("too few prompts are left to train on and to hold out: add other texts")
+    return training, held_out
+
+
+def digest(prompt: data.Prompt) -> str:
+    return hashlib.sha256(prompt.question.strip().encode()).hexdigest()[:12]
+
+
+def read_trained_on(run: Path) -> dict[str, list[str]] | None:
+    """None for a run that is older than the file."""
+    if not (run / TRAINED_ON).exists():
+        return None
+    try:
+        record = json.loads((run / TRAINED_ON).read_bytes())
+        return {key: list(map(str, record[key])) for key in ("earlier", "own")}
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise Refusal(f"{run / TRAINED_ON} is damaged: put a good copy back") from error
