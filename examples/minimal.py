@@ -22,7 +22,7 @@ LAM = 0.95  # how far back a surprise is credited
 CLIP = 0.2  # how far one batch may move a token's probability
 
 torch.manual_seed(0)
-device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+device = "cuda" if torch.cuda.is_available() else "cpu"  # not an Apple GPU, which can be wrong before torch 2.14
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 policy = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)  # its dropout is off, and stays so
 reference = copy.deepcopy(policy)  # never trained

@@ -1,10 +1,10 @@
-"""Time the training step: episodes per second, time per stage, peak memory, and use of the machine.
+"""Time the training step on your machine, and print a few lines that can be pasted into a report.
 
 python experiments/benchmark.py [FLAGS]    takes the flags of train.py; it times --steps (default: 5), after a warm-up
 """
 
 import collections
-import resource
+import platform
 import sys
 import time
 from collections.abc import Callable
@@ -12,86 +12,90 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-import ppo
 import train
 from run.errors import command_line
 from run.flags import parse
+from run.settings import check_setting
 
 
-def now() -> float:
-    if torch.accelerator.is_available():
-        torch.accelerator.synchronize()
+def now(trainer: train.Trainer) -> float:
+    trainer.policy.mean.sum().item()  # which waits until a GPU has done its work
     return time.perf_counter()
 
 
-def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Operations per second in a large square product: the median of 15."""
-    size = 2048 if device.type == "cpu" else 8192
-    x, times = torch.randn(size, size, device=device, dtype=dtype), []
-    for _ in range(15):
-        start = now()
-        torch.mm(x, x)
-        times.append(now() - start)
-    return 2 * size**3 / sorted(times)[7]
-
-
-def count_operations(trainer: train.Trainer) -> list[int]:
-    """Collects the operations of every weight-matrix product from now on. Attention's own are left out."""
-    counts: list[int] = []
-
-    def count(layer: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
-        # Backward repeats the product for the input's gradient, and again for the weight's if that is trained.
-        passes = 1 + output.requires_grad * (1 + layer.weight.requires_grad)
-        counts.append(2 * inputs[0].shape[-1] * output.numel() * passes)
-
-    for network in (trainer.policy, trainer.reference, getattr(trainer.scorer, "model", torch.nn.Identity())):
-        for layer in network.modules():
-            if type(layer).__name__ in ("Linear", "Conv1D"):
-                layer.register_forward_hook(count)
-    return counts
-
-
-def main() -> None:
-    trainer = train.load(parse(["--steps", "5", *sys.argv[1:]]))[0]
-    s, stages = trainer.s, collections.defaultdict[str, float](float)
+def seconds_by_stage(trainer: train.Trainer) -> dict[str, float]:
+    """Per step."""
+    stages = collections.defaultdict[str, float](float)
 
     def timed(stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*args: Any, **options: Any) -> Any:
-            start = now()
+            start = now(trainer)
             result = function(*args, **options)
-            stages[stage] += now() - start
+            stages[stage] += (now(trainer) - start) / trainer.s.steps
             return result
 
         return wrapper
 
-    trainer.step(1)
     for stage, owner, name in (
         ("sample", trainer.policy, "generate"),
-        ("reference", trainer.reference, "forward"),
+        ("reference", trainer.reference, "evaluate"),
         ("score", trainer, "score"),
-        ("advantages", trainer, "advantages"),
-        ("update", ppo, "update"),
+        ("update", trainer, "update"),
+        ("whole step", trainer, "step"),
     ):
         setattr(owner, name, timed(stage, getattr(owner, name)))
-    operations, seconds, rates = count_operations(trainer), 0.0, []
-    for step in range(1, s.steps + 1):
-        start = now()
+    for step in range(1, trainer.s.steps + 1):
         trainer.step(step)
-        seconds += now() - start
-        # Measured between the steps, because a shared machine's speed drifts.
-        rates.append(matmul_rate(trainer.device, torch.bfloat16 if s.precision == "bf16" else torch.float32))
+    return dict(stages)
 
-    print(f"{s.model} on {s.device} in {s.precision}, {torch.get_num_threads()} threads")
-    for stage, total in (stages | {"other": seconds - sum(stages.values())}).items():
-        print(f"{stage:>10} {total / s.steps:7.2f} s per step")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    gpu = f", and {torch.cuda.max_memory_allocated() / 1e9:.2f} GB on the GPU" if trainer.device.type == "cuda" else ""
-    print(f"peak memory: {peak / 1e9:.2f} GB{gpu}")
-    ours, best = sum(operations) / seconds, sum(rates) / len(rates)
-    print(f"matrix products: {ours / 1e9:.0f} GFLOP/s, {ours / best:.0%} of the {best / 1e9:.0f} measured here")
-    print(f"episodes per second: {s.steps * s.batch_size / seconds:.2f}")
+
+def first_ratios(trainer: train.Trainer) -> str:
+    """Before the policy has moved, the update must see the probabilities that sampling saw."""
+    batch = trainer.rollout(trainer.episodes(1), trainer.generator(1), 0)
+    rows = torch.arange(len(batch.mask))[: trainer.s.minibatch_size]
+    logprobs, _ = trainer.policy.evaluate(batch, rows)
+    errors = ((logprobs.detach() - batch.logprobs[rows]).exp() - 1).abs()[batch.mask[rows]]
+    tolerance = 0.05 if trainer.policy.bf16 else 1e-3
+    verdict = "1, as they should be" if errors.mean() < tolerance else "NOT 1"
+    return f"{verdict} (off by {errors.mean():.1e} on average, and {errors.max():.1e} at most)"
+
+
+def peak_memory(device: torch.device) -> str:
+    figures = []
+    if sys.platform != "win32":
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        figures.append(f"{peak / 1e9:.1f} GB of main memory")
+    if device.type == "cuda":
+        figures.append(f"{torch.cuda.max_memory_allocated() / 1e9:.1f} GB on the GPU")
+    if device.type == "mps":
+        figures.append(f"{torch.mps.driver_allocated_memory() / 1e9:.1f} GB on the GPU at the end")
+    return ", ".join(figures) or "unknown"
+
+
+def main() -> None:
+    settings = parse(["--steps", "5", *sys.argv[1:]])
+    check_setting("steps", settings.steps, {"least": 1})
+    trainer, _ = train.load(settings)
+    s = trainer.s
+    trainer.step(1)  # to warm up, and so that the adapters are no longer 0
+    ratios = first_ratios(trainer)
+    stages = seconds_by_stage(trainer)
+
+    hardware = torch.cuda.get_device_name() if trainer.device.type == "cuda" else platform.machine()
+    lines = {
+        "device": f"{s.device} ({hardware}), {s.precision}, {torch.get_num_threads()} CPU threads",
+        "software": f"{platform.system()}, torch {torch.__version__}, transformers {transformers.__version__}",
+        "job": f"{s.model}, {s.algo}, {s.batch_size} episodes per step, up to {trainer.policy.at_once} at once",
+        "seconds": ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in stages.items()),
+        "peak memory": peak_memory(trainer.device),
+        "first ratios": ratios,
+    }
+    print("\n".join(f"{name:<14}{text}" for name, text in lines.items()))
 
 
 if __name__ == "__main__":

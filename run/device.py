@@ -1,13 +1,16 @@
-"""The device and the precision that a command computes in."""
+"""The device and the precision that a command computes in, and how much it is given at once."""
 
 import os
 import sys
 
 import torch
+from transformers import PreTrainedModel
 
 import model
 from run import parallel
 from run.refusal import Refusal
+
+MEMORY = 4e9  # bytes for the rows that are sampled at once
 
 
 def start(name: str | None) -> str:
@@ -33,6 +36,8 @@ def working_device() -> str:
 
 
 def fault_of(name: str) -> str | None:
+    if name.startswith("mps") and torch.__version__ < "2.14":
+        return "before torch 2.14, it can get a matrix product wrong"
     try:
         device = torch.device(name)
         if device.type == "cuda" and torch.cuda.is_available():  # from here on, "cuda" is this process's own GPU
@@ -49,3 +54,18 @@ def has_bf16(device: str) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()
     return device == "cpu" and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def rows_at_once(lm: PreTrainedModel, device: str, *, query: int, response: int, minibatch: int) -> int:
+    """A GPU is as fast on many rows as on few, so it gets what fits. A minibatch below 8 lowers that in proportion."""
+    config = lm.config.get_text_config()
+    vocabulary, width = lm.get_output_embeddings().weight.shape
+    length = query + response
+    cache = 2 * getattr(config, "num_hidden_layers", 1) * length * width
+    attention = 3 * getattr(config, "num_attention_heads", 1) * length**2  # of one layer, with its copies
+    activations = 16 * length * width
+    logits = (2 * response + 4) * vocabulary
+    bytes_per_row = 4 * (cache + attention + activations + logits)
+    fit = int(MEMORY * min(minibatch / 8, 1) / bytes_per_row)
+    most = 4 * minibatch if device.startswith("cpu") else 256
+    return max(minibatch, min(fit, most))

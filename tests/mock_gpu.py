@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.torch_version import TorchVersion
 from torch.utils._pytree import tree_leaves
 
 READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__format__", "__repr__"}
@@ -105,6 +106,9 @@ def mock_gpu(kind="cuda", *, bf16=False):
         "torch.cuda.set_device": lambda index: None,
         "torch.cuda.get_device_name": lambda: "Mock",
         "torch.cuda.get_device_capability": lambda device=None: (8, 0) if bf16 else (7, 5),
+        "torch.__version__": max(torch.__version__, TorchVersion("2.14.0")) if kind == "mps" else torch.__version__,
+        "torch.cuda.max_memory_allocated": lambda: 0,
+        "torch.mps.driver_allocated_memory": lambda: 0,
         "torch.Event": lambda **options: mock.Mock(),
         "torch.autocast": lambda device_type, *args, **options: autocast("cpu", *args, **options),
     }

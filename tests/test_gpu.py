@@ -6,14 +6,19 @@ import math
 
 import pytest
 import torch
-from conftest import TEXTS, metrics_of, read_json, run_lab, run_page, save_chat_lm, save_word_lm
+import transformers
+from conftest import TEXTS, fails, metrics_of, read_json, run_lab, run_page, save_chat_lm, save_word_lm
 from mock_gpu import mock_gpu
 
+import model
 import train
+from run import device
 
 pytestmark = pytest.mark.slow
 REAL = torch.cuda.is_available() or torch.backends.mps.is_available()
 mocked = pytest.mark.skipif(REAL, reason="there is a real GPU")
+
+only_cuda = pytest.mark.parametrize("gpu", [] if REAL and not torch.cuda.is_available() else ["cuda"], indirect=True)
 
 
 @pytest.fixture(params=["real"] if REAL else ["cuda", "mps"])
@@ -58,7 +63,7 @@ def test_a_whole_run_is_the_one_on_a_cpu(tmp_path, flags, finished, no_pictures,
     with mock_gpu(kind):
         train.main(flags(device=None, precision=None, out=tmp_path, save_every=1))
     assert read_json(tmp_path / "config.json")["device"] == kind
-    assert metrics_of(tmp_path) == metrics_of(finished)
+    assert metrics_of(tmp_path) == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in metrics_of(finished)]
 
 
 @mocked
@@ -123,6 +128,7 @@ def test_grpo_with_a_function_and_a_reference_stops_and_resumes(gpu, tmp_path, f
     assert len(metrics_of(tmp_path / "run")) == 2
 
 
+@only_cuda
 def test_minimal(gpu, parts):
     lm = save_word_lm("lm", ["good", "bad"])
     with gpu():
@@ -136,6 +142,7 @@ def test_chat(gpu):
     assert "advantages" in names
 
 
+@only_cuda
 def test_the_notebook(gpu, parts):
     lm = save_word_lm("lm", ["good", "bad"])
     with gpu():
@@ -154,6 +161,7 @@ def test_the_notebook(gpu, parts):
         "examples/reward_model.py --encoder {reward_model} --pairs a.jsonl --out o",
         "examples/dpo.py --model {model} --reward-model {reward_model} --pairs a.jsonl --out o",
         "experiments/judge.py {finished} --judge {reward_model}",
+        "experiments/benchmark.py --model {model} --reward-model {reward_model} --data {data} --steps 1 --batch-size 6",
         "model.py {finished} film",
     ],
     ids=lambda command: command.split()[0],
@@ -165,3 +173,47 @@ def test_a_script(gpu, script, parts, finished, t5, tmp_path, command):
     )
     with gpu():
         script(*(word.format(finished=finished, t5=t5, **parts) for word in command.split()))
+
+
+@mocked
+def test_a_mac_with_an_older_torch_never_trains_on_its_gpu(flags, parts, tmp_path, monkeypatch):
+    with mock_gpu("mps") as mock, monkeypatch.context() as patch:
+        patch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
+        assert model.best_device() == "cpu" and "before torch 2.14" in fails(*flags(device="mps"))
+        lm = save_word_lm(tmp_path, ["good", "bad"])
+        run_page("examples/minimal.py", MODEL=lm, CLASSIFIER=parts["reward_model"], STEPS=1, TOKENS=3)
+    assert mock.calls == 0
+
+
+@mocked
+def test_a_gpu_gets_large_pieces_and_merged_adapters_and_writes_the_same(trainer):
+    calls, tokens = [], []
+    for large in (True, False):
+        with mock_gpu() as mock:
+            t = trainer(device="cuda", batch_size=64, minibatch_size=8, response_tokens=20, lr=1e-2)
+            t.step(1)
+            if not large:
+                t.policy.at_once, t.reference.at_once, t.policy.merges = 32, 32, False
+            mock.calls = 0
+            tokens.append(t.rollout(t.episodes(2), t.generator(2), 0).tokens)
+            calls.append(mock.calls)
+    assert calls[0] < 0.5 * calls[1] and sum(a == b for a, b in zip(*tokens, strict=True)) >= 62
+
+
+@pytest.mark.parametrize("query, least, most", [(10, 64, 256), (60, 32, 128), (1000, 8, 8)])
+def test_the_rows_at_once_follow_the_model_and_the_lengths(query, least, most):
+    sizes = dict(hidden_size=960, num_hidden_layers=32, num_attention_heads=15, vocab_size=49152)  # SmolLM2-360M's
+    with torch.device("meta"):
+        lm = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    rows, fewer = (device.rows_at_once(lm, "cuda", query=query, response=64, minibatch=size) for size in (8, 2))
+    assert least <= rows <= most and fewer <= rows / 4
+    assert device.rows_at_once(lm, "cpu", query=query, response=64, minibatch=8) == min(rows, 32)
+
+
+@pytest.mark.parametrize("shift, verdict", [(0, "1, as they should be"), (0.005, "NOT 1")])
+def test_the_benchmark_says_whether_the_first_ratios_were_1(script, flags, capsys, monkeypatch, shift, verdict):
+    evaluate = model.Policy.evaluate
+    monkeypatch.setattr(model.Policy, "evaluate", lambda *args: [x + shift for x in evaluate(*args)])
+    script("experiments/benchmark.py", *flags())
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("device        cpu") and lines[-1].startswith(f"first ratios  {verdict}")
