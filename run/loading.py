@@ -85,14 +85,10 @@ def find_parts(given: Settings) -> Parts:
     return Parts(s, lm, tokenizer, reference_lm, scorer, training, held, probe_logprobs, record)
 
 
-def size_pieces(policy: model.Policy, reference: model.Policy, parts: Parts) -> None:
-    """How many rows to sample at once, and whether with merged adapters."""
+def rows_at_once(parts: Parts) -> int:
     s = parts.s
     query = max(len(prompt.tokens) for prompt in parts.prompts + parts.held_out)
-    rows = device.rows_at_once(policy.lm, s.device, query=query, response=s.response_tokens, minibatch=s.minibatch_size)
-    policy.at_once = reference.at_once = rows
-    copy_size = sum(weight.nbytes for weight in policy.original_weights)
-    policy.merges = not s.device.startswith("cpu") and not policy.bf16 and 0 < copy_size <= device.MEMORY / 2
+    return device.rows_at_once(parts.lm, s.device, query=query, response=s.response_tokens, minibatch=s.minibatch_size)
 
 
 def finish(trainer: "Trainer", parts: Parts) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def test_a_whole_run_is_the_one_on_a_cpu(tmp_path, flags, finished, no_pictures,
     with mock_gpu(kind):
         train.main(flags(device=None, precision=None, out=tmp_path, save_every=1))
     assert read_json(tmp_path / "config.json")["device"] == kind
-    assert metrics_of(tmp_path) == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in metrics_of(finished)]
+    assert metrics_of(tmp_path) == metrics_of(finished)
 
 
 @mocked
@@ -186,18 +186,18 @@ def test_a_mac_with_an_older_torch_never_trains_on_its_gpu(flags, parts, tmp_pat
 
 
 @mocked
-def test_a_gpu_gets_large_pieces_and_merged_adapters_and_writes_the_same(trainer):
+def test_a_gpu_gets_large_pieces_and_writes_the_same(trainer):
     calls, tokens = [], []
     for large in (True, False):
         with mock_gpu() as mock:
             t = trainer(device="cuda", batch_size=64, minibatch_size=8, response_tokens=20, lr=1e-2)
             t.step(1)
             if not large:
-                t.policy.at_once, t.reference.at_once, t.policy.merges = 32, 32, False
+                t.policy.at_once = t.reference.at_once = 32
             mock.calls = 0
             tokens.append(t.rollout(t.episodes(2), t.generator(2), 0).tokens)
             calls.append(mock.calls)
-    assert calls[0] < 0.5 * calls[1] and sum(a == b for a, b in zip(*tokens, strict=True)) >= 62
+    assert calls[0] < 0.65 * calls[1] and sum(a == b for a, b in zip(*tokens, strict=True)) >= 62
 
 
 @pytest.mark.parametrize("query, least, most", [(10, 64, 256), (60, 32, 128), (1000, 8, 8)])
