@@ -122,7 +122,7 @@ def test_a_run_resumes_exactly_with_a_unit_that_moves(toy, tmp_path, monkeypatch
 
 def test_a_task_of_ones_own_has_a_gentler_rate_and_half_the_batch(toy, trainer):
     own, experiment = load(toy, REWARDS["common"][1], lr=None, batch_size=None).s, trainer(lr=None, batch_size=None).s
-    assert (own.lr, own.batch_size, own.kl_coef) == (5e-4, 32, None)
+    assert (own.lr, own.batch_size, own.kl_coef) == (7.5e-4, 32, None)
     assert (experiment.lr, experiment.batch_size, experiment.kl_coef, experiment.decay_share) == (1e-3, 64, 0.2, 0.7)
     assert load(toy, REWARDS["common"][1], batch_size=None, algo="grpo", group_size=6).s.batch_size == 36
 
