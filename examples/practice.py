@@ -32,7 +32,7 @@ def check_gae() -> str | None:
         right, _ = ppo.gae(rewards, values, torch.ones(2, 3), gamma=1.0, lam=lam)
         if differ(yours, right):
             case = f"rewards {rewards.tolist()}, values {values.tolist()} and lam {lam}"
-            return f"{case} give {right.tolist()}, not {yours}"
+            return f"with {case}, yours gives {yours}, and it should give {right.tolist()}"
         if differ(inputs[0], rewards) or differ(inputs[1], values):
             return "the advantages are right, but it has changed its inputs"
     return None
@@ -51,7 +51,7 @@ def check_policy_loss() -> str | None:
         right = ppo.policy_loss(logprobs, old_logprobs, advantages, torch.ones_like(advantages), clip=clip)
         case = f"ratios {ratios}, advantages {advantage_rows} and clip {clip}"
         if differ(yours, right):
-            return f"{case} give a loss of {right:.4f}, not {yours}"
+            return f"with {case}, yours gives {yours}, and it should give {right:.4f}"
         if not yours.requires_grad or differ(gradient(yours, logprobs), gradient(right, logprobs)):
             return f"with {case} the loss is right, but not its gradient"
     return None

@@ -77,9 +77,16 @@ def rescale(network: nn.Module, scores: Tensor) -> None:
     head.bias.data = factor * (head.bias - scores.mean())
 
 
-parser = pair_flags.make_parser(__doc__, out="a new folder, for --reward-model of train.py", minibatch_size=16)
+parser = pair_flags.make_parser(
+    __doc__, out="a new folder, for --reward-model of train.py", minibatch_size=16, epochs="1, or more for a small file"
+)
 parser.add_argument("--lr", type=float, default=5e-5, help="learning rate; default: %(default)s")
 parser.add_argument("--encoder", default="distilbert/distilbert-base-uncased", help="default: %(default)s")
+
+
+def default_epochs(pairs: int, minibatch_size: int) -> int:
+    """A new head needs about 35 gradient steps, and one pass over a hundred pairs makes only 7."""
+    return min(max(round(35 * minibatch_size / pairs), 1), 10)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -97,7 +104,8 @@ def main(argv: list[str] | None = None) -> None:
         limit=models.length_limit(network, tokenizer),
     )
     with new_folder(args.out) as folder:
-        fit(network, tokenizer, pair_data.in_epochs(training, args.epochs), lr=args.lr, size=args.minibatch_size)
+        epochs = args.epochs or default_epochs(len(training), args.minibatch_size)
+        fit(network, tokenizer, pair_data.in_epochs(training, epochs), lr=args.lr, size=args.minibatch_size)
         network.requires_grad_(False)
         scores = torch.cat([score(network, tokenizer, [pair]) for pair in held_out], dim=1)  # (2, pairs)
         rescale(network, scores)

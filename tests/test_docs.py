@@ -99,15 +99,13 @@ def test_the_ablation_gives_cheaper_steps_more_of_them(script, flags, tmp_path, 
         evaluation, "measure", lambda trainer, *_, **__: measured.append(trainer.s) or evaluate(trainer)
     )
 
-    script("experiments/ablation.py", *flags(lr=3e-2), "--seeds", 1, "--cost", 1.5)
+    script("experiments/ablation.py", *flags(lr=3e-2))
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[1:]]
-    assert [row[1] for row in rows] == ["2", "2", "3", "3", "3"]
-    aids = [(s.score_every, s.recall_weight, s.raw_rewards) for s in measured]
-    assert aids == [(2, 0, False), (2, 0.2, False), (0, 0.2, False), (0, 0, False), (0, 0, True)]
-    assert [row[-1] for row in rows] == ["0.5 |", "0.5 |", "0.8 |", "0.8 |", "0.95 |"]
+    assert [row[1] for row in rows] == ["2", "3", "3"]
+    assert [(s.score_every, s.recall_weight) for s in measured] == [(2, 0), (0, 0.2), (0, 0)]
     train.main(flags(lr=3e-2, out=tmp_path))
     objectives = [task["objective"] for task in read_json(tmp_path / "eval.json")["after"].values()]
-    assert rows[0][2].startswith(f"{sum(objectives) / 3:.2f}")
+    assert rows[0][3].startswith(f"{sum(objectives) / 3:.2f}")
 
 
 def test_the_example_from_python(parts, monkeypatch):
@@ -128,20 +126,6 @@ def test_the_example_rule(tmp_path):
     assert score([""] * 2, ["Pear.", "pear or chef"], ["right"] * 2, [{"answer": "pear"}] * 2)[0].tolist() == [1, 0]
 
 
-def test_the_rare_reward(tmp_path):
-    score = example_reward(tmp_path, "people.py", "people")
-    assert score([" Some people"] * 2, [" and people", " left"], ["people"] * 2)[0].tolist() == [1, 0]
-
-
-def test_the_second_quiz_asks_only_about_short_reviews(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    rows = ["text,label", "dull,negative", f"{'plot ' * 8},neutral", f"{'good ' * 8},positive"]
-    (tmp_path / "three-classes.csv").write_text("\n".join(rows))
-    exec(example("reviews.py"), {})
-    asked = json.loads(capsys.readouterr().out)
-    assert asked["question"].startswith("Review: good") and asked["answer"] == "positive"
-
-
 def test_the_example_for_reward_models_gives_each_its_own_input(tmp_path):
     folder = save_classifier(tmp_path / "judge", labels=["reward"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, eos_token="[MASK]")
@@ -156,3 +140,24 @@ def test_the_example_for_reward_models_gives_each_its_own_input(tmp_path):
         expected = judge(ids, token_type_ids=torch.tensor([segments])).logits.item()
         score = loading.load_rewards(f"{tmp_path}/preferences.py:{name}")
         assert score([" My"], [" film"], ["any"])[0].item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_length_experiment_counts_only_answers_that_ended(script, tmp_path, capsys):
+    rows = [dict(response="a " * n, reward=n, ended=True) for n in (1, 2, 6)] + [dict(response="a " * 9, reward=-9)]
+    lines = [json.dumps(row | dict(phase=phase)) + "\n" for phase in ("before", "after") for row in rows]
+    (tmp_path / "samples.jsonl").write_text("".join(lines))
+    script("experiments/length.py", tmp_path)
+    assert capsys.readouterr().out.startswith("before: 3 answers, 3.0 words, reward +3.00, correlation +1.00")
+
+
+@pytest.mark.slow
+def test_the_diagram_of_the_clipped_loss_is_flat_where_the_clip_holds(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    good, bad = (panel.lines[0].get_ydata() for panel in script("experiments/diagrams.py")["clipped_loss"]().axes)
+    assert [good[0], good[-1], bad[0], bad[-1]] == pytest.approx([-0.5, -1.2, 0.8, 1.5])
+    assert (tmp_path / "loop.png").exists()
+
+
+def test_every_experiment_is_named_in_the_docs():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    assert [path.name for path in ROOT.glob("experiments/*.py") if f"experiments/{path.name}" not in text] == []

@@ -11,6 +11,7 @@ from conftest import ROOT, estimate, prompt, run_page, save_chat_lm, save_lm
 from torch import tensor
 from torch.testing import assert_close
 
+import model
 import train
 from run.flags import parse
 
@@ -62,7 +63,7 @@ def verdicts(title, capsys, mistake=("", "")):
 
 def test_write_gae(capsys):
     assert verdicts("Write gae", capsys) == "gae: right\npolicy_loss: not written yet\n"
-    assert "lam 0.0 give" in verdicts("Write gae", capsys, ("+= lam *", "+="))
+    assert "lam 0.0, yours gives" in verdicts("Write gae", capsys, ("+= lam *", "+="))
     assert "changed its inputs" in verdicts("Write gae", capsys, ("rewards + next_values", "rewards.add_(next_values)"))
 
 
@@ -76,7 +77,7 @@ def test_write_policy_loss(capsys):
         ("advantages).mean()", "advantages).sum(1).mean()"),
         ("1 - clip, 1 + clip", "0.8, 1.2"),
     ]:
-        assert "policy_loss: ratios [[1.5, 0.5" in verdicts("Write policy loss", capsys, mistake)
+        assert "policy_loss: with ratios [[1.5, 0.5" in verdicts("Write policy loss", capsys, mistake)
     assert "not its gradient" in verdicts("Write policy loss", capsys, (").exp()", ").exp().detach()"))
 
 
@@ -129,3 +130,11 @@ def test_dividing_by_the_deviation(solved):
 def test_every_solution_has_its_test():
     titles = re.findall(r"^## ([^\n]*)\n(?:(?!^## ).)*```diff", PAGE, re.M | re.S)
     assert titles and all("test_" + re.sub(r"\W", "_", title.lower()) in globals() for title in titles)
+
+
+def test_one_copy_is_right_and_each_bug_prints_something_else(tmp_path, capsys):
+    names = run_page("examples/bugs.py", MODEL=save_lm(tmp_path, initializer_range=0.2))
+    rows = {line[0]: [float(x) for x in line.split()[1:]] for line in capsys.readouterr().out.splitlines()[2:]}
+    batch = model.given([names["tokenizer"].encode(names["PROMPT"])], [names["response"]], "cpu")
+    right = model.Policy(model.load_lm(str(tmp_path))[0]).evaluate(batch)[0][0]
+    assert rows["D"] == pytest.approx(right.tolist(), abs=0.01) and len(set(map(str, rows.values()))) == 5

@@ -212,7 +212,7 @@ def test_dpo_measures_its_margins_from_the_untrained_model(fit, monkeypatch):
 def test_held_out_pairs_are_never_trained_on(fit, tmp_path, monkeypatch, name):
     counts, logsigmoid = [], torch.nn.functional.logsigmoid
     monkeypatch.setattr(torch.nn.functional, "logsigmoid", lambda x: counts.append(len(x)) or logsigmoid(x))
-    fit(name, PLANTED[:40])
+    fit(name, PLANTED[:40], "--epochs", 1)
     assert sum(counts) == len(pair_data.split(pair_files.read(str(tmp_path / "pairs.jsonl")))[0]) < 40
 
 

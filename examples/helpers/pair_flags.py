@@ -19,7 +19,7 @@ from run.sources import Sources
 TOO_LONG = "too long for the model"
 
 
-def make_parser(description: str | None, *, out: str, minibatch_size: int) -> Parser:
+def make_parser(description: str | None, *, out: str, minibatch_size: int, epochs: str) -> Parser:
     default = "default: %(default)s"
     parser = Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--pairs", required=True, help="a file or hub data set, with the columns chosen and rejected")
@@ -32,7 +32,7 @@ def make_parser(description: str | None, *, out: str, minibatch_size: int) -> Pa
     )
     parser.add_argument("--chat", action="store_true", help="turn plain strings into a user's and an assistant's turn")
     parser.add_argument("--max-pairs", type=int, help="train on a random sample of this many pairs; default: all")
-    parser.add_argument("--epochs", type=int, default=1, help=f"passes over the pairs; {default}")
+    parser.add_argument("--epochs", type=int, help=f"passes over the pairs; default: {epochs}")
     parser.add_argument("--minibatch-size", type=int, default=minibatch_size, help=f"pairs per update; {default}")
     parser.add_argument("--seed", type=int, default=0, help=f"seed of every random draw; {default}")
     return parser
