@@ -1,7 +1,6 @@
 """From settings to the parts of a trainer: each one found, loaded and vetted."""
 
 import hashlib
-import shlex
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -18,12 +17,10 @@ import reward
 from run import chats, device, held_out, models, parallel, rows, user_reward, vet
 from run.config import fingerprint, read_config
 from run.defaults import Settled, settle
-from run.earlier_runs import run_of
 from run.prompts import RULES, Reader
 from run.refusal import Refusal
-from run.reward_files import load_functions
-from run.reward_names import as_list, is_named, names_of, recorded
-from run.settings import Settings, stored_settings
+from run.reward_names import recorded
+from run.settings import Settings
 from run.sources import Sources
 
 if TYPE_CHECKING:
@@ -61,7 +58,7 @@ def find_parts(given: Settings) -> Parts:
     reader = Reader(s, tokenizer, reading["date"], reading["prompt_rules"], positions, functions)
     with_skipped = load_prompts(reader, sources)
     prompts = [prompt for prompt in with_skipped if prompt.tokens]
-    earlier = trained_on_earlier(s, tokenizer, with_skipped)
+    earlier = held_out.trained_on_earlier(s, tokenizer, sources.names["data"])
     training, held = held_out.split(with_skipped, s.eval_prompts, rules=reader.rules, trained_on=earlier)
 
     weights = {"model": fingerprint(lm)}  # so that a resumed run can tell whether it still has its models
@@ -111,24 +108,10 @@ def finish(trainer: "Trainer", parts: Parts) -> dict[str, Any]:
 
 def load_scorer(s: Settings, sources: Sources) -> reward.Classifier | user_reward.Rewards:
     if s.reward:
-        return load_rewards(s.reward)
+        return user_reward.load_rewards(s.reward)
     dtype = torch.bfloat16 if s.precision == "bf16" else torch.float32
     options: dict[str, Any] = dict(positive_label=s.positive_label, form=s.reward_form, device=s.device, dtype=dtype)
     return sources.load("reward_model", s.reward_model, partial(models.load_classifier, **options))
-
-
-def load_rewards(setting: object) -> user_reward.Rewards:
-    rewards = as_list(setting)
-    if missing := [x[1:-1] for x in rewards if not callable(x) and not is_named(x)]:
-        if not all(".py:" in spec for spec in missing):
-            raise Refusal(f"the run's reward {missing[0]} was given in Python: give it again, in Settings(reward=...)")
-        flags = " ".join(f"--reward {shlex.quote(spec)}" for spec in missing)
-        raise Refusal(f"the run's reward is Python code, which runs only if you name it. If you trust it, add {flags}")
-    from_files = load_functions(list(filter(is_named, rewards)))
-    functions = {}
-    for name, x in zip(names_of(setting), rewards, strict=True):
-        functions[name] = user_reward.Function(x, name) if callable(x) else user_reward.Function(from_files[x], x)
-    return user_reward.Rewards(functions)
 
 
 def how_to_read(s: Settings) -> dict[str, Any]:
@@ -149,26 +132,6 @@ def load_prompts(reader: Reader, sources: Sources) -> list[data.Prompt]:
         return reader.read()
 
     return sources.load("data", reader.s.data, read)
-
-
-def trained_on_earlier(s: Settled, tokenizer: PreTrainedTokenizerBase, prompts: list[data.Prompt]) -> list[str]:
-    """The digests of the questions that --model has been trained on, if it is a run's."""
-    if s.resume:
-        return (held_out.read_trained_on(Path(s.resume)) or {"earlier": []})["earlier"]
-    if not (run := run_of(s.model)):
-        return []
-    if record := held_out.read_trained_on(run):
-        return sorted({*record["earlier"], *record["own"]})
-
-    # An older run didn't record them, so its data is read again. If that has gone, it may have moved to --data.
-    config = read_config(run)
-    its = Settled(**vars(stored_settings(run)))
-    try:
-        prompts = Reader(its, tokenizer, config["date"], config["prompt_rules"]).read()
-    except (Refusal, OSError):
-        prompts = [prompt for prompt in prompts if prompt.tokens]
-    training, _ = data.split_prompts(prompts, held_out=its.eval_prompts)
-    return sorted(set(map(held_out.digest, training)))
 
 
 def load_reference(

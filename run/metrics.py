@@ -94,7 +94,7 @@ def check_progress(log: list[dict[str, Any]], *, max_ratio: float, must_end: boo
     """Warn of a run that has nothing to learn from, and end one whose updates are all skipped."""
     if len(log) == 3 and not any(row.get("signal", True) for row in log):
         say("Warning: the reward gives no signal: for 3 steps, the responses compared earned about the same.")
-    if must_end and [row for row in log if row["cut_off_rate"] >= MOSTLY_CUT_OFF] == log[-1:] and log[1:]:
+    if must_end and [row for row in log if row["cut_off_rate"] >= MOSTLY_CUT_OFF] == log[-1:]:
         say(cut_off_warning(log[-1]["cut_off_rate"]))
     if len(log) >= 5 and all(row["skipped"] and not row["updates"] for row in log[-5:]):
         ratio = log[-1]["largest_ratio"]

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import functools
 import inspect
+import shlex
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -14,11 +15,26 @@ from torch import Tensor
 from reward import Text, plain_prompt
 from run import parallel
 from run.refusal import Refusal
-from run.reward_files import located
+from run.reward_files import load_functions, located
+from run.reward_names import as_list, is_named, names_of
 from run.rows import fold
 
 OURS = ("prompts", "completions", "tasks")
 Response = tuple[Text, str, str, dict[str, Any]]  # its prompt, completion, task and cells
+
+
+def load_rewards(setting: object) -> "Rewards":
+    rewards = as_list(setting)
+    if missing := [x[1:-1] for x in rewards if not callable(x) and not is_named(x)]:
+        if not all(".py:" in spec for spec in missing):
+            raise Refusal(f"the run's reward {missing[0]} was given in Python: give it again, in Settings(reward=...)")
+        flags = " ".join(f"--reward {shlex.quote(spec)}" for spec in missing)
+        raise Refusal(f"the run's reward is Python code, which runs only if you name it. If you trust it, add {flags}")
+    from_files = load_functions(list(filter(is_named, rewards)))
+    functions = {}
+    for name, x in zip(names_of(setting), rewards, strict=True):
+        functions[name] = Function(x, name) if callable(x) else Function(from_files[x], x)
+    return Rewards(functions)
 
 
 class Rewards:

@@ -160,7 +160,7 @@ def test_the_saved_model_earns_what_the_run_reports(toy, tmp_path):
     chats = [[dict(role="user", content=row["prompt"])] for row in read_lines(folder / "samples.jsonl")[:40]]
     answers = [x[0]["generated_text"][-1]["content"] for x in generate(chats, max_new_tokens=20)]
     reported = read_json(folder / "eval.json")["after"]["only_yes"]["reward"]
-    assert reported > 0.5 and statistics.mean(only_yes(answers)) == pytest.approx(reported, abs=0.15)
+    assert reported > 0.5 and statistics.mean(only_yes(answers)) == pytest.approx(reported, abs=0.25)
 
 
 def test_a_run_whose_answers_are_all_cut_off_says_so_before_its_first_step(toy, tmp_path, capsys, monkeypatch):

@@ -15,7 +15,7 @@ import train
 from run import models, rows
 from run.errors import command_line
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pictures")]
 
 
 def bug(*args, **keywords):

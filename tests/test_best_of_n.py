@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 
 import train
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = str(ROOT / "examples/best_of_n.py")
 example = runpy.run_path(SCRIPT)
 

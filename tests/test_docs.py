@@ -13,7 +13,7 @@ import transformers
 from conftest import ROOT, read_json, save_classifier, save_lm, save_word_lm
 
 import train
-from run import evaluation, loading
+from run import evaluation, user_reward
 from run.flags import parse
 from run.refusal import flag, opposite_flag
 from run.settings import DEFAULTS
@@ -45,7 +45,7 @@ def example(name):
 
 def example_reward(folder, name, function):
     (folder / name).write_text(example(name))
-    return loading.load_rewards(f"{folder / name}:{function}")
+    return user_reward.load_rewards(f"{folder / name}:{function}")
 
 
 def test_the_check_finds_what_is_missing():
@@ -108,6 +108,7 @@ def test_the_ablation_gives_cheaper_steps_more_of_them(script, flags, tmp_path, 
     assert rows[0][3].startswith(f"{sum(objectives) / 3:.2f}")
 
 
+@pytest.mark.slow
 def test_the_example_from_python(parts, monkeypatch):
     for name in ("model", "data"):
         monkeypatch.setitem(DEFAULTS, name, (parts[name], "unused"))
@@ -138,7 +139,7 @@ def test_the_example_for_reward_models_gives_each_its_own_input(tmp_path):
     ]:
         ids = torch.tensor([tokenizer.convert_tokens_to_ids(tokens.split())])
         expected = judge(ids, token_type_ids=torch.tensor([segments])).logits.item()
-        score = loading.load_rewards(f"{tmp_path}/preferences.py:{name}")
+        score = user_reward.load_rewards(f"{tmp_path}/preferences.py:{name}")
         assert score([" My"], [" film"], ["any"])[0].item() == pytest.approx(expected, abs=1e-5)
 
 

@@ -20,6 +20,8 @@ from run.refusal import Refusal
 from run.settings import DEFAULTS
 from run.sources import Sources
 
+pytestmark = pytest.mark.slow
+
 DEFAULT, REPLACEMENT = DEFAULTS["model"]
 
 
@@ -80,7 +82,7 @@ def test_a_refusal_or_no_network_replaces_the_default(
     hub_answers(answer)
     shutil.copytree(parts["model"], REPLACEMENT)
     train.main(flags(model=None, out="run", steps=0))
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = [x for x in capsys.readouterr().err.splitlines() if x and not x.startswith("measuring")]
     assert line.startswith(f"Using {REPLACEMENT}, because {DEFAULT} can't be downloaded") and cause in line
     assert cause in read_json(tmp_path / "run/config.json")["replacements"]["model"]["why"]
 
@@ -105,7 +107,6 @@ def test_a_long_wait_is_explained_and_replaces_nothing(hub_answers, flags, monke
 
 
 @pytest.mark.parametrize("answer", ["absent", 403, 503, "drop"])
-@pytest.mark.slow
 def test_a_cached_copy_is_used(hub_answers, parts, flags, tmp_path, answer):
     repository = tmp_path / "cache" / f"models--{DEFAULT.replace('/', '--')}"
     shutil.copytree(parts["model"], repository / "snapshots" / ("a" * 40))
@@ -161,7 +162,6 @@ def test_a_lasting_denial_gets_no_advice_to_wait(hub_answers, flags, status):
 
 
 @pytest.mark.parametrize("reachable", [True, False])
-@pytest.mark.slow
 def test_defaults_load_when_reachable_and_are_replaced_when_not(tmp_path, parts, flags, monkeypatch, capsys, reachable):
     monkeypatch.chdir(tmp_path)  # where a folder stands in for the hub repository of the same name
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")

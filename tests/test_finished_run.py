@@ -12,6 +12,8 @@ import model
 import train
 from run.refusal import printable
 
+pytestmark = pytest.mark.slow
+
 
 def test_zero_steps_reproduce_a_runs_final_figures(finished, flags, parts, tmp_path, capsys, script):
     train.main(flags(model=finished / "model", reference=parts["model"], steps=0, out=tmp_path))

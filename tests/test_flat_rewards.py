@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 import train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "changes",
@@ -22,7 +24,6 @@ import train
     ids=str,
 )
 @pytest.mark.parametrize("constant", [0, 1])
-@pytest.mark.slow
 def test_a_run_without_signal_stays_near_its_reference_and_says_why(
     parts, tmp_path, capsys, no_pictures, changes, constant
 ):
@@ -100,7 +101,6 @@ def test_a_reward_of_another_size_trains_alike_if_the_kl_coefficient_follows(par
     assert_close(trained(factor), trained(1))
 
 
-@pytest.mark.slow
 def test_grpo_does_not_lower_the_objective_of_a_reward_that_most_responses_earn(parts, tmp_path):
     def mostly(completions, **_):
         return [4 * (not any(map(str.isdigit, text))) for text in completions]
@@ -112,7 +112,6 @@ def test_grpo_does_not_lower_the_objective_of_a_reward_that_most_responses_earn(
     assert 2 < objectives[:3].mean() < objectives[-6:].mean()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", "grpo"])
 def test_a_reward_that_is_mostly_0_is_learned(parts, tmp_path, algo):
     def rare(completions, **_):

@@ -9,7 +9,7 @@ from conftest import TEXTS, fails, metrics_of, read_json
 
 import train
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pictures")]
 RULE = "print('the rule is running')\ndef length(completions): return [len(text) for text in completions]"
 
 

@@ -8,6 +8,8 @@ import matplotlib.pyplot as plt
 import pytest
 from conftest import LAB, ROOT, run_lab, save_word_lm
 
+pytestmark = pytest.mark.slow
+
 CELLS = [cell for cell in json.loads(LAB.read_bytes())["cells"] if cell["cell_type"] == "code"]
 NAMES = ["token_logprobs", "kl_penalized_rewards", "gae", "policy_loss"]
 

@@ -13,7 +13,7 @@ import model
 import train
 from run import results
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pictures")]
 LETTERS = """
 def letters(prompts, completions, tasks):
     signs = [1 if task == "words" else -1 for task in tasks]
@@ -21,7 +21,6 @@ def letters(prompts, completions, tasks):
 """
 
 
-@pytest.mark.slow
 def test_a_tiny_model_learns_opposite_behaviour_and_its_export_is_the_policy(tmp_path, flags, monkeypatch):
     (tmp_path / "mine.py").write_text(LETTERS)
     trainers, save = [], results.save_model
@@ -57,7 +56,6 @@ def test_the_held_out_prompts_do_not_depend_on_the_seed(trainer):
 
 
 @pytest.mark.parametrize("algo", ["ppo", "reinforce", "grpo"])
-@pytest.mark.slow
 def test_another_architecture_trains_and_exports(tmp_path, flags, trainer, algo):
     options = dict(model=save_lm(tmp_path / "lm", "llama"), algo=algo, group_size=2, stop_at_eos=True)
     train.main(flags(out=tmp_path / "run", **options))

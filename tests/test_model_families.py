@@ -13,6 +13,8 @@ import train
 from run import models
 from run.flags import parse
 
+pytestmark = pytest.mark.slow
+
 CORPUS = [*TEXTS, "[negative] [neutral] [positive] a"]
 
 
@@ -117,7 +119,6 @@ def save_classifier(folder, name, **changes):
 
 
 @pytest.mark.parametrize("policy, classifier", list(zip(POLICIES, 2 * [*CLASSIFIERS], strict=False)))
-@pytest.mark.slow
 def test_the_export_is_the_trained_policy_or_the_run_is_refused(flags, tmp_path, no_pictures, policy, classifier):
     *recipe, cause = POLICIES[policy]
     lm = save(transformers.AutoModelForCausalLM, tmp_path / "lm", *recipe)

@@ -23,7 +23,7 @@ import model
 import train
 from run.flags import parse
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pictures")]
 SUMS = [dict(text=f"What is {a} plus {b}?", answer=a + b) for a in range(1, 10) for b in range(1, 10)]
 
 
@@ -188,7 +188,6 @@ def test_with_three_classes_the_kl_coefficient_follows_the_spread_too(trainer, t
     assert (t.s.prompt_tokens, t.s.score_every) == (5, 2)  # all else is as in the experiment
 
 
-@pytest.mark.slow
 def test_a_reward_of_0_or_1_is_learned_and_is_the_hit_rate(settings, tmp_path):
     def has_digit(completions):
         return [any(map(str.isdigit, text)) for text in completions]

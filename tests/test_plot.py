@@ -7,6 +7,8 @@ from matplotlib.text import Text
 
 import plot
 
+pytestmark = pytest.mark.slow
+
 
 def texts_of(figure):
     with matplotlib.rc_context(plot.STYLE):

@@ -16,6 +16,8 @@ from run.console import say, show, show_table
 from run.errors import command_line
 from run.metrics import step_metrics
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_run_says_what_it_is_made_of(flags, parts, tmp_path, capsys, no_pictures):
     train.main(flags(out=tmp_path, steps=0))

@@ -12,7 +12,7 @@ from conftest import metrics_of, read_json, read_lines, save_template_lm, save_t
 import train
 from run import console, results, verdict
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pictures")]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import ppo
 import train
 from run.files import new_file, new_folder
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pictures")]
 
 
 def test_a_run_that_failed_before_its_first_step_frees_its_folder(tmp_path, flags, monkeypatch):

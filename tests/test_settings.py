@@ -16,6 +16,8 @@ from run.flags import parse
 from run.refusal import flag
 from run.settings import PRESETS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("preset", [None, "plain"])
 @pytest.mark.parametrize(
@@ -29,7 +31,6 @@ from run.settings import PRESETS
     ],
     ids=str,
 )
-@pytest.mark.slow
 def test_replace_trains_as_the_constructor_does(parts, preset, changes):
     direct = train.Settings(**parts, preset=preset, **changes)
     original = train.Settings(**parts, preset=preset)
@@ -142,7 +143,6 @@ CHANGES = dict(
 )
 
 
-@pytest.mark.slow
 def test_every_setting_changes_something(trainer, tmp_path):
     lm = save_lm(tmp_path, eos_token_id=list(range(30)))
     (tmp_path / "long.txt").write_text("\n".join(f" {text}" + " good" * (i % 3 == 0) for i, text in enumerate(TEXTS)))

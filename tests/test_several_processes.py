@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from conftest import ROOT, metrics_of, python, save_lm
+from conftest import ROOT, metrics_of, python, read_lines, save_lm, save_template_lm
 from torch.testing import assert_close
+
+import train
 
 pytestmark = pytest.mark.processes
 linux = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
@@ -115,3 +117,17 @@ TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two C
 def test_a_whole_run_on_two_devices(tmp_path, flags, device):
     result = torchrun(ROOT / "train.py", *flags(device=device, out=tmp_path))
     assert result.returncode == 0 and len(metrics_of(tmp_path)) == 2, result.stderr
+
+
+@linux
+def test_two_processes_report_what_one_does_on_a_chat_with_two_rewards(tmp_path, flags, no_pictures):
+    rules = "def a(completions): return [len(x) for x in completions]\n"
+    (tmp_path / "rules.py").write_text(rules + "def b(prompts): return [1 if 'good' in x else None for x in prompts]")
+    lm = save_template_lm(tmp_path / "lm", eos_token_id=list(range(80)))
+    options = flags(model=lm, reward=f"{tmp_path}/rules.py:a", algo="grpo", group_size=3, batch_size=9, lr=1e-5)
+    options.append(f"--reward={tmp_path}/rules.py:b")
+    train.main([*options, f"--out={tmp_path}/one"])
+    result = torchrun(ROOT / "train.py", *options, f"--out={tmp_path}/two")
+    assert result.returncode == 0, result.stderr
+    for read in (metrics_of, lambda folder: read_lines(folder / "samples.jsonl")):
+        assert read(tmp_path / "two") == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in read(tmp_path / "one")]

@@ -103,7 +103,7 @@ def test_the_stage_files_import_nothing_of_ours():
 
 def test_run_knows_train_only_for_its_types():
     for path in ROOT.glob("run/**/*.py"):
-        source = re.sub(r"if TYPE_CHECKING:\n.*\n", "", path.read_text("utf-8"))
+        source = re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "", path.read_text("utf-8"))
         assert not re.search(r"^ *(from|import) train\b", source, re.M), path
 
 

@@ -12,7 +12,7 @@ import data
 import train
 from run import results
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pictures")]
 ROWS = [dict(text=text) for text in TEXTS]
 TOOLS = [dict(name="search")]
 WITH_TOOLS = "{% if tools %}{{ tools[0].name }}{% endif %}{{ mood }}" + TEMPLATE
