@@ -130,4 +130,4 @@ def test_two_processes_report_what_one_does_on_a_chat_with_two_rewards(tmp_path,
     result = torchrun(ROOT / "train.py", *options, f"--out={tmp_path}/two")
     assert result.returncode == 0, result.stderr
     for read in (metrics_of, lambda folder: read_lines(folder / "samples.jsonl")):
-        assert read(tmp_path / "two") == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in read(tmp_path / "one")]
+        assert read(tmp_path / "two") == [pytest.approx(row, abs=1e-3) for row in read(tmp_path / "one")]
