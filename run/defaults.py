@@ -61,7 +61,8 @@ def settle(s: Settings, *, outputs: int, chat_model: bool) -> Settled:
 
     group = s.group_size if s.algo == "grpo" else 1
     batch_size = default("batch_size", either(experiment=64, own=group * math.ceil(32 / group)))
-    default("lr", either(experiment=4e-3, own=3e-3) / s.lora_rank**0.5 if s.lora_rank else 1e-4)
+    lr_at_rank_1 = either(experiment=4e-3, own=2e-3 if s.algo == "grpo" else 3e-3)  # GRPO sees few prompts per step
+    default("lr", lr_at_rank_1 / s.lora_rank**0.5 if s.lora_rank else 1e-4)
     default("decay_share", either(experiment=0.7, own=0.5))
     if batch_size <= len(tasks) and group == 1:  # no task has two responses in a batch, so no spread is ever seen
         default("reward_scale", 10 * (values["kl_coef"] or 0.02))

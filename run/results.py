@@ -41,7 +41,7 @@ def save_results(trainer: "Trainer", folder: Folder, before: Measured, after: Me
             figures[1]["verdict"] = verdict.verdict(old, new)
             for part, its_figures in figures[1].get("parts", {}).items():
                 its_figures["verdict"] = verdict.verdict(old, new, f"part/{part}")
-        if sign := verdict.collapse(figures, old, new):
+        if sign := verdict.collapse(figures, old, new, by_rule=bool(trainer.s.reward)):
             warnings.append(f"Warning: {task} shows collapse ({sign}). Read its samples; raise --kl-coef.")
     if trainer.s.reward:
         drop_false_hits(before, after, must_end=trainer.s.must_end)

@@ -42,12 +42,16 @@ def verdict(before: list[dict[str, Any]], after: list[dict[str, Any]], name: str
     return f"{MORE_RELIABLE}, and left the model's best guess as it was"
 
 
-def collapse(figures: list[dict[str, Any]], before: list[dict[str, Any]], after: list[dict[str, Any]]) -> str | None:
+def collapse(
+    figures: list[dict[str, Any]], before: list[dict[str, Any]], after: list[dict[str, Any]], *, by_rule: bool = False
+) -> str | None:
     """The sign that one task's responses have collapsed, if any. `figures` are those of before and of after."""
     first, last = figures
     if last["response_length"] > 5:
         variety = last["distinct_2"]
-        return f"distinct_2 {variety:.2f}" if variety < max(0.1, (first["distinct_2"] or 0) / 2) else None
+        is_alike = variety < max(0.1, (first["distinct_2"] or 0) / 2)
+        is_a_format = by_rule and not repeats([sample["response"] for sample in after])  # such as JSON
+        return f"distinct_2 {variety:.2f}" if is_alike and not is_a_format else None
 
     # Short answers are rightly alike where a rule says right or wrong. There, only one guess for all is a collapse.
     old, new = (len({sample["response"].strip() for sample in samples}) for samples in (before, after))
@@ -58,3 +62,10 @@ def collapse(figures: list[dict[str, Any]], before: list[dict[str, Any]], after:
     else:
         collapsed = new <= max(1, len(after) / 10) and first["response_length"] > 1.5 * last["response_length"]
     return f"{new} distinct of {len(after)} responses" if collapsed and new < old / 2 else None
+
+
+def repeats(responses: list[str]) -> bool:
+    """Whether most responses are the same as others, or say the same words over and over."""
+    words = [response.split() for response in responses]
+    distinct_words = sum(len(set(its_words)) for its_words in words)
+    return len(set(responses)) < len(responses) / 2 or distinct_words < 0.6 * sum(map(len, words))

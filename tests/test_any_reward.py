@@ -124,7 +124,8 @@ def test_a_task_of_ones_own_has_a_gentler_rate_and_half_the_batch(toy, trainer):
     own, experiment = load(toy, REWARDS["common"][1], lr=None, batch_size=None).s, trainer(lr=None, batch_size=None).s
     assert (own.lr, own.batch_size, own.kl_coef) == (7.5e-4, 32, None)
     assert (experiment.lr, experiment.batch_size, experiment.kl_coef, experiment.decay_share) == (1e-3, 64, 0.2, 0.7)
-    assert load(toy, REWARDS["common"][1], batch_size=None, algo="grpo", group_size=6).s.batch_size == 36
+    grpo = load(toy, REWARDS["common"][1], lr=None, batch_size=None, algo="grpo", group_size=6).s
+    assert (grpo.lr, grpo.batch_size) == (5e-4, 36)
 
 
 def test_a_response_that_was_cut_off_earns_the_worst_of_its_group():

@@ -150,3 +150,10 @@ def test_measuring_has_a_bar_whose_clock_runs_while_it_waits(run, capsys, monkey
     monkeypatch.setattr(console, "PATIENCE", 0.01)
     run(reward=waits_for_the_bar, steps=0)
     assert "measuring before training 0/80" in seen[0]
+
+
+@pytest.mark.parametrize("form, collapsed", [('{{"age": {}}}', False), ("good good good good {}", True), ("No.", True)])
+def test_a_format_that_a_rule_asks_for_is_no_collapse(form, collapsed):
+    figures = [dict(response_length=12, distinct_2=variety) for variety in (0.5, 0.1)]
+    after = [dict(response=form.format(row)) for row in range(50)]
+    assert bool(verdict.collapse(figures, [], after, by_rule=True)) == collapsed
