@@ -71,7 +71,7 @@ def test_each_judgement_is_saved_at_once_and_the_printed_commands_train_on_them(
 
 
 @pytest.mark.parametrize("keys, saved", [("12q", 1), ("121q", 1), ("", 0), (" 1 32", 1)])
-def test_q_or_the_end_of_input_stops_and_space_skips(parts, tmp_path, monkeypatch, keys, saved):
+def test_q_or_the_end_of_input_stops_and_space_skips(parts, tmp_path, monkeypatch, capsys, keys, saved):
     monkeypatch.setattr(by_hand, "keyboard", lambda: contextlib.nullcontext(iter(keys)))
     chat = save_template_lm(tmp_path / "lm")
     t = train.load(train.Settings(**parts | dict(model=chat, reward_model=None, reward=lambda: [])))[0]
@@ -79,6 +79,7 @@ def test_q_or_the_end_of_input_stops_and_space_skips(parts, tmp_path, monkeypatc
     by_hand.judge(t, tmp_path / "a.jsonl", [], 9)
     assert len(read_lines(tmp_path / "a.jsonl")) == saved
     assert not saved or pair_files.read(str(tmp_path / "a.jsonl"))[0].prompt[0]["role"] == "user"
+    assert "not read" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

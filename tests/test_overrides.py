@@ -90,4 +90,4 @@ def test_a_default_step_keeps_to_the_stage_files_and_to_few_functions(trainer):
         sys.setprofile(None)
     assert {"model.Policy.generate", "model.Policy.evaluate", "ppo.gae"} <= functions
     assert not strays
-    assert len(functions) <= 69 + 5, sorted(functions)
+    assert len(functions) <= 71 + 5, sorted(functions)

@@ -78,7 +78,7 @@ def test_a_rare_outlier_hides_no_gains_and_a_common_one_counts(prompts, outliers
 
 
 def test_a_reward_of_0_for_right_has_no_hit_rate(run):
-    folder = run(reward=lambda completions: [right - 1 for right in yes(completions)], steps=24)
+    folder = run(reward=lambda completions: [-wrong for wrong in yes(completions)], steps=24)
     after = figures_of(folder)[1]
     assert after["reward"] > -0.05 and after["hit_rate"] is None
     assert any(row["reward/<lambda>"] == 0 for row in metrics_of(folder))

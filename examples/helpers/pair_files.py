@@ -28,7 +28,7 @@ def read(source: str, prompt_columns: Sequence[str] = (), *, chat: bool = False)
     found = list(dict.fromkeys(column for row in rows for column in row.cells))
     if not prompt_columns and "prompt" in found:
         columns = ["prompt"]
-    unread = [column for column in found if column not in map(fold, [*needed, *columns, "system"])]
+    unread = [column for column in found if column not in map(fold, [*needed, *columns, "system", "by_hand"])]
     pairs = [make_pair(row, columns, chat=chat) for row in rows]
 
     # Answers often begin alike by chance, so a shared beginning is the prompt only where nothing else can be.
