@@ -9,12 +9,11 @@ import random
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # where the stage files are
-from typing import Any
-
 from helpers import by_hand
 from helpers.pair_data import Pair
 from helpers.pair_files import lacks_space
@@ -36,9 +35,8 @@ def make_pairs(trainer: train.Trainer, count: int) -> list[Pair]:
     pairs = []
     for start in tqdm(range(0, count, 50), "pairs"):
         copies = [prompt for prompt in prompts[start : start + 50] for _ in range(SAMPLES)]
-        batch = trainer.reference.generate(
-            [trainer.controls[0] + x.tokens for x in copies], tokens=trainer.s.response_tokens
-        )
+        queries = data.make_queries([(0, prompt) for prompt in copies], trainer.controls)
+        batch = trainer.reference.generate(queries, tokens=trainer.s.response_tokens)
         heads, responses = data.decode(copies, batch.tokens, trainer.tokenizer)
         scores = trainer.scorer(heads, responses, ["positive"] * len(copies), [])[0].tolist()
         for first in range(0, len(copies), SAMPLES):

@@ -88,13 +88,18 @@ def as_samples(columns: dict[str, list[Any]]) -> list[Sample]:
 
 def fail_unfinished(samples: list[Sample]) -> None:
     """In place, give the responses that were cut off the worst reward among these samples, and the worst parts."""
-    kinds = [kind for kind in ("", "greedy_") if f"{kind}reward" in samples[0]]
+    kinds = kinds_of(samples)
     for name in ["reward", *(f"part/{part}" for part in parts_of(samples))]:
         judged = [(sample, kind) for sample in samples for kind in kinds if not math.isnan(sample[kind + name])]
         worst = min((sample[kind + name] for sample, kind in judged), default=math.nan)
         for sample, kind in judged:
             if not sample[f"{kind}ended"]:
                 sample[kind + name] = worst
+
+
+def kinds_of(samples: list[Sample]) -> list[str]:
+    """How the keys begin for each kind of response: the sampled one, and the greedy one if it was measured."""
+    return ["", "greedy_"] if "greedy_reward" in samples[0] else [""]
 
 
 def parts_of(samples: list[Sample]) -> list[str]:
@@ -115,7 +120,7 @@ def reward_figures(samples: list[Sample], kl_coef: float) -> dict[str, Any]:
 def earnings(samples: list[Sample], name: str) -> dict[str, float]:
     """The figures of the reward or of one part, sampled and greedy, over the responses that it has judged."""
     figures: dict[str, float] = {}
-    for kind in [kind for kind in ("", "greedy_") if kind + name in samples[0]]:
+    for kind in kinds_of(samples):
         figures |= mean_and_error(f"{kind}reward", [x[kind + name] for x in samples if not math.isnan(x[kind + name])])
     return figures
 
@@ -155,7 +160,7 @@ def reward_has_changed(trainer: "Trainer", before: Measured) -> bool:
         samples = [sample for sample in before["samples"] if sample["task"] == task]
         prompts = [prompt.text or sample["prompt"] for prompt, sample in zip(trainer.held_out, samples, strict=True)]
         cells = [prompt.cells for prompt in trainer.held_out]
-        for kind in [kind for kind in ("", "greedy_") if f"{kind}reward" in samples[0]]:
+        for kind in kinds_of(samples):
             now, _ = trainer.scorer(prompts, [x[f"{kind}response"] for x in samples], [task] * len(samples), cells)
             ended = torch.tensor([sample.get(f"{kind}ended", True) for sample in samples])
             for name, column in as_reported(trainer, now, ended).items():

@@ -36,6 +36,7 @@ class Reader:
         needed |= {column: advice for function in self.functions for column in function.needed_columns}
         controls = data.make_controls(s.tasks, self.tokenizer, chat=s.chat, control=not s.no_control)
         room = self.positions - s.response_tokens - max(map(len, controls))
+        dated = chats.on_date(self.date, self.tokenizer)
 
         prompts, kept_rows = [], []
         for row in rows.read_rows(str(s.data), needed):
@@ -43,7 +44,7 @@ class Reader:
             if len(reward.plain_prompt(text)) > s.min_chars:
                 if self.rules >= 2:
                     chats.check_columns(row, text_columns, text, chat=s.chat)
-                prompts.append(self.prompt_of(row, text, room))
+                prompts.append(self.prompt_of(row, text, room, dated))
                 kept_rows += [row] if self.functions else []
             if len(prompts) == s.max_prompts:
                 break
@@ -53,7 +54,8 @@ class Reader:
         self.check_enough(prompts)
         return prompts
 
-    def prompt_of(self, row: rows.Row, text: data.Text, room: int) -> data.Prompt:
+    def prompt_of(self, row: rows.Row, text: data.Text, room: int, options: dict[str, Any]) -> data.Prompt:
+        """`options` are for the chat template, and a row may add its own."""
         s = self.s
         if isinstance(text, list) and (s.prompt_tokens or not s.chat):
             needs = "a model with a chat template, --chat and --prompt-tokens 0"
@@ -63,10 +65,9 @@ class Reader:
         if not s.prompt_tokens and self.rules >= 2 and characters > data.CHARACTERS_PER_TOKEN * limit:
             return self.skip(row, text, self.too_long(limit, room))  # tokenizing it could take gigabytes
 
-        options = chats.on_date(self.date, self.tokenizer)
         if s.chat and self.rules >= 2:
             chat = data.as_chat(text, "user")
-            options |= chats.template_options(row, chat)
+            options = options | chats.template_options(row, chat)
             if fault := chats.fault_of(chat, self.tokenizer, options):
                 return self.skip(row, text, fault)
             chats.check_all_is_seen(row, chat, self.tokenizer, options)

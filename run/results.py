@@ -81,8 +81,9 @@ def as_rows(trainer: "Trainer", measured: Measured, phase: str) -> Iterator[Samp
 def trace(trainer: "Trainer", batch: "Batch") -> list[dict[str, Any]]:
     """Token by token, for each task, the episodes that hold its highest and its lowest advantage."""
     task_rewards = trainer.rewards(batch, 0)
-    penalties = trainer.rewards(batch, trainer.kl_coef) - task_rewards
-    advantages, _ = trainer.advantages(batch, trainer.rewards(batch, trainer.kl_coef))
+    rewards = trainer.rewards(batch, trainer.kl_coef)
+    penalties = rewards - task_rewards
+    advantages, _ = trainer.advantages(batch, rewards)
     scale = trainer.unit  # back to the reward's own units
     columns = dict(
         task_reward=task_rewards, kl_penalty=penalties, value=scale * batch.values, advantage=scale * advantages

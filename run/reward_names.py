@@ -11,6 +11,11 @@ def as_list(reward: object) -> list[Any]:
     return list(reward) if isinstance(reward, tuple | list) else [reward] if reward else []
 
 
+def from_list(specs: list[str]) -> str | tuple[str, ...] | None:
+    """The reverse of `as_list`."""
+    return tuple(specs) if specs[1:] else next(iter(specs), None)
+
+
 def is_named(reward: object) -> bool:
     return isinstance(reward, str) and not reward.startswith("<")
 
@@ -30,10 +35,10 @@ def names_of(reward: object) -> list[str]:
 def recorded(reward: object) -> str | tuple[str, ...] | None:
     """As config.json has it."""
     specs = [f"<{name}>" if callable(x) else x for x, name in zip(as_list(reward), names_of(reward), strict=True)]
-    return tuple(specs) if specs[1:] else next(iter(specs), None)
+    return from_list(specs)
 
 
 def unnamed(reward: object) -> str | tuple[str, ...] | None:
     """So that no file is imported."""
     specs = [f"<{x}>" if is_named(x) else x for x in as_list(recorded(reward))]
-    return tuple(specs) if specs[1:] else next(iter(specs), None)
+    return from_list(specs)

@@ -35,9 +35,11 @@ def verdict(before: list[dict[str, Any]], after: list[dict[str, Any]], name: str
     def on(key: str) -> str:
         return compare([sample[key] for sample in before], [sample[key] for sample in after])
 
-    if on(name) != "learned" or f"greedy_{name}" not in before[0] or on(f"greedy_{name}") == "learned":
-        return on(name)
-    if on(f"greedy_{name}") == "worse":
+    sampled = on(name)
+    greedy = on(f"greedy_{name}") if f"greedy_{name}" in before[0] else sampled
+    if sampled != "learned" or greedy == "learned":
+        return sampled
+    if greedy == "worse":
         return f"{MORE_RELIABLE}, but made the model's best guess worse"
     return f"{MORE_RELIABLE}, and left the model's best guess as it was"
 
